@@ -4,7 +4,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ import ultralytics
 from torch.nn import functional
 from tqdm import tqdm
 from ultralytics.models.yolo.detect import DetectionTrainer, DetectionValidator
-from ultralytics.nn.modules import Concat
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import init_seeds
 
 from calibration.errors import LeafscoutError
 from engines.training import folder, network
+from engines.training.forward import Forward, Outputs, first_join, replayed
 from engines.training.hardware import Hardware
 from engines.training.recipe import Recipe
 from engines.training.teacher import Teacher
@@ -27,6 +27,8 @@ from engines.training.teacher import Teacher
 log = logging.getLogger(__name__)
 
 _SCORES = {"precision": "precision", "recall": "recall", "map50": "mAP50", "map50-95": "mAP50-95"}
+# On a GPU an epoch can take less time than saving it.
+GPU_SAVES_EVERY_S = 30
 
 
 def _ultralytics_settings(recipe: Recipe, hardware: Hardware, out: Path) -> dict[str, Any]:
@@ -44,6 +46,7 @@ def _ultralytics_settings(recipe: Recipe, hardware: Hardware, out: Path) -> dict
         "close_mosaic": min(recipe.close_mosaic, recipe.epochs // 3),
         "flipud": 0.5 * recipe.any_way_up,
         "cache": "ram",
+        "workers": min(hardware.threads, 8),
         "patience": 0,
         "deterministic": False,
         # Its check of mixed precision downloads a model, and its plots download a font.
@@ -72,8 +75,15 @@ class Trainer(DetectionTrainer):
     """
 
     def __init__(
-        self, recipe: Recipe, names: Sequence[str], hardware: Hardware, out: Path, state: dict[str, Any]
+        self,
+        recipe: Recipe,
+        names: Sequence[str],
+        hardware: Hardware,
+        out: Path,
+        state: dict[str, Any],
+        on_epoch: Callable[[dict[str, float]], None] | None = None,
     ) -> None:
+        self.on_epoch, self._saved = on_epoch, time.monotonic()
         self.recipe, self.hardware, self.out, self.state = recipe, hardware, out, state
         self.names = dict(enumerate(names))
         self.teacher: Teacher | None = None
@@ -100,10 +110,8 @@ class Trainer(DetectionTrainer):
         log.info("%s", network.describe(self.recipe, model))
         if not self.state["history"] and (weights := network.find_start_weights(self.recipe)):
             network.start_from(model, weights)
-        # The neck's first join holds the backbone's stride-16 and stride-32 features.
-        self._join = next(layer for layer in model.model if isinstance(layer, Concat))
         if self.recipe.teacher != "none":
-            channels = model.model[self._join.i + 1].cv1.conv.in_channels
+            channels = model.model[first_join(model).i + 1].cv1.conv.in_channels
             self.teacher = Teacher(self.recipe, channels, self.device)
         self.model = model.to(memory_format=self.hardware.memory_format)
 
@@ -130,7 +138,12 @@ class Trainer(DetectionTrainer):
         # Only now, so that the moving average, which is what gets saved, was copied without these.
         self.model.criterion = self.model.init_criterion()
         self.model.loss = self._loss
-        self._join.register_forward_hook(lambda _, __, output: setattr(self, "_features", output))
+        self._forward = Forward(self.model, self.teacher, self.hardware)
+        self._run: Callable[[torch.Tensor], Outputs] = self._forward
+        if self.device.type == "cuda" and self.accumulate == 1:
+            side = self.recipe.imgsz
+            sample = torch.rand(self.train_loader.batch_size, 3, side, side, device=self.device)
+            self._run = replayed(self._forward, sample.contiguous(memory_format=self.hardware.memory_format))
         ramp = self.ema.decay
         self.ema.decay = lambda updates: min(ramp(updates), self.recipe.ema)
 
@@ -138,8 +151,10 @@ class Trainer(DetectionTrainer):
         # Each epoch has its own seed, or every resume would replay the first epoch's batches.
         seed = random.Random(f"{self.recipe.seed} {self.epoch}").getrandbits(32)
         init_seeds(seed)
-        self.train_loader.generator.manual_seed(seed)
-        self.train_loader.reset()
+        # Worker processes, which only a GPU has, take longer to restart than a short epoch does.
+        if self.epoch == self.start_epoch or not self.train_loader.num_workers:
+            self.train_loader.generator.manual_seed(seed)
+            self.train_loader.reset()
         self.args.val = (self.epoch + 1) % self.recipe.validate_every == 0
         self._scores: dict[str, float] = {}
         self._started = time.monotonic()
@@ -159,13 +174,11 @@ class Trainer(DetectionTrainer):
     def _loss(self, batch: dict[str, Any]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         images = batch["img"]
         weight = self.teacher.weight_at(self.epoch) if self.teacher else 0
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.hardware.bfloat16):
-            found = self.model.predict(images)
-            lesson = self.teacher.disagreement(images, self._features) if self.teacher and weight else None
-        # bfloat16 counts whole pixels only up to 256, which is too coarse for boxes.
-        found.update(boxes=found["boxes"].float(), scores=found["scores"].float())
-        losses, parts = self.model.criterion(found, batch)
-        if lesson is None:
+        if not weight:
+            self._forward.teacher = None
+        boxes, scores, lesson, *levels = self._run(images)
+        losses, parts = self.model.criterion({"boxes": boxes, "scores": scores, "feats": levels}, batch)
+        if not weight:
             return losses, parts
         return losses.sum() + weight * len(images) * lesson, {**parts, "teacher_loss": lesson.detach()}
 
@@ -195,8 +208,12 @@ class Trainer(DetectionTrainer):
         self.state["ema_updates"] = self.ema.updates
         if best_epoch(self.state["history"]) is self.state["history"][-1]:
             self.state["best"] = deepcopy(self.state["ema"])
-        folder.save(self.out / "state.pt", self.state)
-        publish(self.out, self.recipe, list(self.names.values()), self.state)
+        if self.device.type == "cpu" or self.stop or time.monotonic() - self._saved > GPU_SAVES_EVERY_S:
+            folder.save(self.out / "state.pt", self.state)
+            publish(self.out, self.recipe, list(self.names.values()), self.state)
+            self._saved = time.monotonic()
+        if self.on_epoch:
+            self.on_epoch(self.state["history"][-1])
         return True
 
     def final_eval(self) -> None:
