@@ -93,9 +93,12 @@ class Engine:
         types, manifest = self._trt.api.DataType, bundle.manifest
         expected = {
             INPUT: ((1, *manifest.input_size[::-1], 3), types.UINT8, np.uint8),
-            LOGITS: ((1, len(manifest.labels), anchors), types.FLOAT, np.float32),
+            LOGITS: ((1, manifest.scores_per_anchor, anchors), types.FLOAT, np.float32),
             BOX_BINS: ((1, 4 * BINS, anchors), types.FLOAT, np.float32),
         }
+        if manifest.task == "classify":
+            # It has no boxes, so the decode kernel reads zeros for them.
+            self.addresses[BOX_BINS] = self._gpu.upload(np.zeros(expected.pop(BOX_BINS)[0], np.float32))
         # The kernels trust these sizes, and a GPU has no bounds checks.
         engine = self._engine
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]

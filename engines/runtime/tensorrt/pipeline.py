@@ -14,7 +14,7 @@ import numpy as np
 
 from engines.runtime.bundle import Bundle
 from engines.runtime.cache import CacheEntry
-from engines.runtime.head import BOX_BINS, INPUT, LOGITS, Candidates, anchor_table
+from engines.runtime.head import BOX_BINS, INPUT, LOGITS, Candidates
 from engines.runtime.tensorrt import kernels, staging
 from engines.runtime.tensorrt.engine import Engine
 from engines.runtime.tensorrt.gpu import Gpu
@@ -50,7 +50,7 @@ class Pipeline:
     def __init__(self, gpu: Gpu, trt: TensorRT, bundle: Bundle) -> None:
         self._gpu, self._driver, self._bundle = gpu, gpu.driver, bundle
         self._size = bundle.manifest.input_size
-        self._anchors = anchor_table(self._size, bundle.manifest.strides)
+        self._anchors = bundle.manifest.anchors()
         self.buffers: list[np.ndarray] = []
         """Each slot's pinned memory, for `staging.stage`."""
         self._slots: list[_Slot] = []
@@ -165,7 +165,7 @@ class Pipeline:
         self._engine.enqueue(self._compute)
         mark(2)
         sources = tensors[LOGITS], tensors[BOX_BINS], self._places_at, slot.staged_at
-        found_at, classes = slot.results_at + _CANDIDATES_AT, len(self._bundle.manifest.labels)
+        found_at, classes = slot.results_at + _CANDIDATES_AT, self._bundle.manifest.scores_per_anchor
         self._run("decode", anchors, *sources, self._counter_at, found_at, classes, anchors)
         self._run("hand_over", 1, self._counter_at, slot.results_at)
         mark(3)

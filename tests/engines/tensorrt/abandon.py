@@ -15,10 +15,13 @@ def main(folder, machine):
 
     # Exit handlers run in reverse, and the first import below may register the one that closes the detector.
     atexit.register(report)
+    from benchmarks.gpu import stand_in
     from engines import Detector
     from tests.engines.tensorrt import fake_cuda, fake_tensorrt, simulator, tiny
 
-    if machine != "hardware":
+    if machine == "hardware":
+        sys.modules.update(stand_in.modules())
+    else:
         gpu = simulator.Simulator(integrated=machine == "jetson")
         trt = fake_tensorrt.FakeTensorRT(gpu, "10.3.0" if machine == "jetson" else "rtx1.7")
         sys.modules.update(fake_tensorrt.stand_in_modules(trt, fake_cuda.compile_for_host(folder)))

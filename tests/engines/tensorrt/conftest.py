@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.gpu.stand_in import modules as engine_modules
 from engines.runtime.backend import has_gpu
 from tests.engines.tensorrt.fake_cuda import compile_for_host
 from tests.engines.tensorrt.fake_tensorrt import FakeTensorRT, stand_in_modules
@@ -52,11 +53,19 @@ def stand_in(host_kernels, monkeypatch, cache):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("tensorrt")]
 
 
+@pytest.fixture
+def hardware(cache, monkeypatch):
+    """The real GPU and driver. Where TensorRT is not installed, PyTorch runs the engine's network."""
+    if not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    for name, module in engine_modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+
+
 @pytest.fixture(params=["rtx", "jetson", pytest.param("hardware", marks=pytest.mark.gpu)])
 def machine(request, cache):
     if request.param == "hardware":
-        if not has_gpu():
-            pytest.skip("needs an NVIDIA GPU")
+        request.getfixturevalue("hardware")
     elif request.param == "jetson":
         request.getfixturevalue("stand_in")("10.3.0", name="Orin", sm=87, integrated=True)
     else:

@@ -61,10 +61,12 @@ def frames():
 
 def test_letterbox_matches_the_reference_on_any_frame(bench):
     size = (640, 384)
-    staged, staged_at = bench.gpu.pinned(staging.capacity(size))
+    staged, pinned_at = bench.gpu.pinned(staging.capacity(size))
     image, image_at = bench.gpu.pinned(size[0] * size[1] * 3)
-    for frame in frames():
-        staging.stage(staged, frame, 0.25, size)
+    for index, frame in enumerate(frames()):
+        used = staging.stage(staged, frame, 0.25, size)
+        # In turn as a Jetson reads it, and from memory with no byte to spare, for compute-sanitizer.
+        staged_at = bench.gpu.upload(staged[:used]) if index % 3 else pinned_at
         sources = staged_at + staging.TAPS_AT, staged_at + staging.pixels_at(size)
         bench.run("letterbox", size[0] * size[1], *sources, image_at, *size)
         error = image.astype(int) - preprocess(frame, size).ravel()

@@ -10,7 +10,6 @@ import pytest
 
 from engines import Detector, LeafscoutError
 from engines.builder.reference import Reference
-from engines.runtime.backend import has_gpu
 from engines.runtime.tensorrt import plan
 from engines.runtime.tensorrt.lowering import lower
 from engines.runtime.tensorrt.stack import load_rtx
@@ -74,9 +73,8 @@ def test_a_build_can_be_cancelled(bundle):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_whole_networks_pass_their_self_test_on_hardware(name, precision):
+def test_whole_networks_pass_their_self_test_on_hardware(hardware, name, precision):
     with Detector(random_bundle(name), precision, backend="tensorrt") as detector:
         assert "no CUDA graph" not in detector.description

@@ -1,0 +1,1 @@
+"""Proving and timing the CUDA path on a real GPU: `python -m benchmarks.gpu`."""
