@@ -1,4 +1,4 @@
-"""Reading a YOLO checkpoint without running any code from it, or saying what the file is instead."""
+"""Reading a checkpoint without running any code from it, or saying what the file is instead."""
 
 import pickle
 import re
@@ -17,7 +17,7 @@ from calibration.dataset import tidy_name
 from calibration.errors import LeafscoutError
 from calibration.files import as_text
 
-WANTED = "Give the .pt checkpoint of a YOLOv8 or YOLO11 detector, such as weights/best.pt of a training run."
+WANTED = "Give weights/best.pt of a training run, or another .pt checkpoint of a YOLOv8 or YOLO11 detector."
 DAMAGED = "is cut short or damaged. Copy or download it again."
 
 _SIGNATURES = {
@@ -131,6 +131,10 @@ def _refusal(path: Path, foreign: list[str]) -> LeafscoutError:
     )
 
 
+def is_classifier(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("task") == "classify"
+
+
 def _check_detector(path: Path, model: Any) -> None:
     if not isinstance(model, nn.Module):
         values = model.values() if isinstance(model, dict) else ()
@@ -173,6 +177,8 @@ def _names(path: Path, model: Any) -> dict[int, str]:
 def load_checkpoint(path: Path) -> DetectionModel:
     """The detector in `path`, in eval mode and float32, with `names` (id to name) and `args` (a dict)."""
     content = read_checkpoint(path)
+    if is_classifier(content):
+        raise LeafscoutError(f"{path} is a classifier, and a detector is needed here")
     saved = content if isinstance(content, dict) else {}
     model = next(
         (saved[key] for key in ("ema", "model", "state_dict") if saved.get(key) is not None), content

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from calibration.errors import LeafscoutError
 from calibration.files import write_atomically
 from engines.models.checkpoint import read_checkpoint
-from engines.training.recipe import Recipe
+from engines.training.base import BaseRecipe
 
 STATE_VERSION = 1
 MARKER = ".leafscout-run"
@@ -47,7 +48,7 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, buffer.getvalue())
 
 
-def read_state(out: Path, recipe: Recipe, data_digest: str) -> dict[str, Any]:
+def read_state(out: Path, recipe: BaseRecipe, data_digest: str) -> dict[str, Any]:
     """Where the run in `out` got to; with no `history` if it has not finished an epoch."""
     path = out / "state.pt"
     if not path.exists():
@@ -59,7 +60,9 @@ def read_state(out: Path, recipe: Recipe, data_digest: str) -> dict[str, Any]:
         raise LeafscoutError(f"{path} is damaged, so the run cannot resume. {afresh}") from error
     if not isinstance(state, dict) or state.get("version") != STATE_VERSION:
         raise LeafscoutError(f"{path} is from another version of Leafscout. {afresh}")
-    before = Recipe.model_validate(state["recipe"])
+    if (model := state["recipe"]["model"]) != recipe.model:
+        raise LeafscoutError(f"{out} holds a run with model {model}, not {recipe.model}. {afresh}")
+    before = type(recipe).model_validate(state["recipe"])
     changed = [
         f"{key} {old}, not {getattr(recipe, key)}" for key, old in before if old != getattr(recipe, key)
     ]
@@ -68,6 +71,17 @@ def read_state(out: Path, recipe: Recipe, data_digest: str) -> dict[str, Any]:
     if state["data"] != data_digest:
         raise LeafscoutError(f"{out} holds a run on other photos, labels or backgrounds. {afresh}")
     return state
+
+
+def best_epoch(history: Sequence[dict[str, float]]) -> dict[str, float] | None:
+    """The fittest of the validated epochs, and the latest of equals."""
+    return max(
+        (row for row in history[::-1] if "fitness" in row), key=lambda row: row["fitness"], default=None
+    )
+
+
+def write_recipe(out: Path, recipe: BaseRecipe) -> None:
+    write_atomically(out / "recipe.yaml", yaml.safe_dump(recipe.model_dump(), sort_keys=False).encode())
 
 
 def write_history(out: Path, history: Sequence[Mapping[str, float]]) -> None:

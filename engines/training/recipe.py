@@ -3,28 +3,31 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from calibration.errors import LeafscoutError, describe_invalid
+from engines.models.catalogue import ARCHITECTURES
+from engines.training.base import BaseRecipe, Count, Share
+from engines.training.classifier.recipe import ClassifierRecipe
+from engines.training.texture.recipe import TextureRecipe
 
 SHIPPED = Path(__file__).with_name("recipes")
 MAX_BYTES = 1 << 16
-Share = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=0, le=100_000)]
 
 
-class Recipe(BaseModel):
-    """Each key is also a flag of `leafscout train`, and its docstring is the flag's help."""
+class Recipe(BaseRecipe):
+    """A detector's recipe."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    task = "detect"
+    named_weights = ("auto", "coco", "none")
 
-    model: Literal["yolov8", "yolo11"]
-    """yolov8 or yolo11"""
+    model: Literal["yolov3", "yolov5", "yolov8", "yolov9", "yolo11"]
+    """yolov3, yolov5, yolov8, yolov9 or yolo11"""
     size: Literal["n", "s", "m", "l", "x"]
-    """n, s, m, l or x"""
+    """n, s, m, l or x (yolov9: s or m; yolov3 has one size)"""
     p2: bool = False
     """add the stride-4 head (yolov8 only)"""
     cafm: bool = False
@@ -42,12 +45,12 @@ class Recipe(BaseModel):
     """images in a batch"""
     nominal_batch: Count = 0
     """accumulate gradients over this many images for each step; 0 steps after every batch"""
-    optimizer: Literal["SGD", "AdamW"]
-    """SGD or AdamW"""
+    optimizer: Literal["SGD", "Adam", "Adamax", "AdamW", "NAdam", "RAdam"]
+    """SGD, Adam, Adamax, AdamW, NAdam or RAdam"""
     lr: float = Field(gt=0, le=1)
     """the learning rate after the warm-up; it ends at a hundredth of this"""
     momentum: float = Field(0.9, gt=0, lt=1)
-    """SGD's momentum, or AdamW's first beta"""
+    """SGD's momentum, or the others' first beta"""
     weight_decay: Share = 0.0005
     """weight decay"""
     cosine: bool = False
@@ -58,8 +61,6 @@ class Recipe(BaseModel):
     """the highest decay of the weights' moving average, which is what is saved"""
     bfloat16: bool = True
     """train in bfloat16 where the processor has it natively"""
-    seed: int = Field(0, ge=0, lt=2**31)
-    """seeds the weights, the order and the augmentation"""
 
     mosaic: Share = 1.0
     """the chance that an image is a mosaic of four photos"""
@@ -89,18 +90,21 @@ class Recipe(BaseModel):
     validate_every: int = Field(1, ge=1)
     """epochs between validations; the last epoch is always validated"""
 
-    @field_validator("teacher", "weights")
-    @classmethod
-    def _one_spelling_of_none(cls, value: str) -> str:
-        return "none" if value.lower() in ("none", "null", "~", "false") else value
-
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":
         if self.model != "yolov8" and (self.p2 or self.cafm):
-            raise ValueError("p2 and cafm belong to yolov8, so switch them off for yolo11")
+            raise ValueError(f"p2 and cafm belong to yolov8, so switch them off for {self.model}")
+        if self.model == "yolov9" and self.size not in ("s", "m"):
+            raise ValueError("yolov9 comes in the sizes s and m")
+        if self.model in ("yolov3", "yolov9") and self.teacher != "none":
+            raise ValueError(f"{self.model} takes no teacher, so set teacher to none")
         if self.start_imgsz == 32:
             raise ValueError("start_imgsz must be 0, or at least 64")
         return self
+
+    def unused_keys(self) -> set[str]:
+        unused = {"teacher_weight", "teacher_share"} if self.teacher == "none" else set()
+        return unused | ({"size"} if self.model == "yolov3" else set())
 
     def imgsz_at(self, epoch: int) -> int:
         start = min(self.start_imgsz or self.imgsz, self.imgsz)
@@ -112,6 +116,19 @@ class Recipe(BaseModel):
         if self.fitness == "precision-recall":
             return 0.45 * scores["precision"] + 0.45 * scores["recall"] + 0.1 * scores["map50"]
         return scores[self.fitness]
+
+
+# A recipe's `model` says which kind it is.
+KINDS: dict[str, type[BaseRecipe]] = {
+    "detector": Recipe,
+    "neural classifier": ClassifierRecipe,
+    "texture classifier": TextureRecipe,
+}
+MODELS = {
+    model: name
+    for name, kind in KINDS.items()
+    for model in get_args(kind.model_fields["model"].annotation) or ARCHITECTURES
+}
 
 
 def shipped_recipes() -> list[str]:
@@ -129,22 +146,36 @@ def find_recipe(name: str) -> Path:
     return Path(name)
 
 
-def load_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> BaseRecipe:
     """The recipe in a file, with `overrides` on top. Weights that the file names lie relative to it."""
     overrides = overrides or {}
+    source = f"{path} with the flags given" if overrides else path
+    settings, lines = _read_settings(path)
+    settings |= overrides
+    if (name := MODELS.get(settings.get("model", ""))) is None:
+        raise LeafscoutError(f"{source}: model: choose from {', '.join(MODELS)}")
+    kind = KINDS[name]
+    for key in settings:
+        if key not in kind.model_fields:
+            where = f"{path}, line {lines[key]}" if key in lines else source
+            likely = difflib.get_close_matches(key, kind.model_fields, 1)
+            hint = f"Did you mean {likely[0]}?" if likely else "`leafscout train --help` lists the keys"
+            raise LeafscoutError(f"{where}: a {name}'s recipe has no key {key!r}. {hint}")
     try:
-        recipe = Recipe.model_validate({**_read_settings(path), **overrides})
+        recipe = kind.model_validate(settings)
     except ValidationError as error:
-        source = f"{path} with the flags given" if overrides else path
         raise LeafscoutError(f"{source}: {describe_invalid(error)}") from error
-    if recipe.weights in ("auto", "coco", "none"):
+    if (weights := getattr(recipe, "weights", "none")) in recipe.named_weights:
         return recipe
     base = Path() if "weights" in overrides else path.parent
-    return recipe.model_copy(update={"weights": str((base / Path(recipe.weights).expanduser()).resolve())})
+    return recipe.model_copy(update={"weights": str((base / Path(weights).expanduser()).resolve())})
 
 
-def _read_settings(path: Path) -> dict[str, str]:
-    """Values stay text, as flags are. YAML's own typing would take 1e-4 for a word and 010 for eight."""
+def _read_settings(path: Path) -> tuple[dict[str, str], dict[str, int]]:
+    """Each key's value and line.
+
+    Values stay text, as flags are. YAML's own typing would take 1e-4 for a word and 010 for eight.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise LeafscoutError(f"{path} is over {MAX_BYTES >> 10} KiB, so it is not a recipe")
     try:
@@ -160,11 +191,7 @@ def _read_settings(path: Path) -> dict[str, str]:
         where = f"{path}, line {key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
             raise LeafscoutError(f"{where}: a recipe has one `key: value` to a line, with nothing nested")
-        if key.value not in Recipe.model_fields:
-            likely = difflib.get_close_matches(key.value, Recipe.model_fields, 1)
-            hint = f"Did you mean {likely[0]}?" if likely else "`leafscout train --help` lists the keys"
-            raise LeafscoutError(f"{where}: a recipe has no key {key.value!r}. {hint}")
         if key.value in settings:
             raise LeafscoutError(f"{where}: {key.value} is set twice. Keep one")
         settings[key.value] = value.value
-    return settings
+    return settings, {key.value: key.start_mark.line + 1 for key, _ in root.value}

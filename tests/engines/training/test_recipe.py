@@ -50,7 +50,7 @@ def test_a_recipe_as_people_type_it(tmp_path, text):
         (PLAIN + "imgsz: 100", "imgsz: .*multiple of 32"),
         (PLAIN + "momentum: 0,9", "momentum: .*number"),
         (PLAIN.replace("0.001", "nan"), "lr: "),
-        (PLAIN.replace("SGD", "auto"), "optimizer: .*'SGD' or 'AdamW'"),
+        (PLAIN.replace("SGD", "auto"), "optimizer: .*'SGD', .*'AdamW'"),
         (PLAIN.replace("yolov8", "yolo11") + "cafm: true", "belong to yolov8"),
         (PLAIN + "\tbatch: 4", "not valid YAML"),
         (PLAIN.encode("utf-16"), "not UTF-8"),

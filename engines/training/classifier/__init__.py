@@ -1,0 +1,1 @@
+"""Training the neural classifiers: the timm backbones and LDDTA."""
