@@ -14,6 +14,7 @@ from engines.training.classifier import trainer as neural
 from engines.training.classifier.recipe import ClassifierRecipe
 from engines.training.hardware import Hardware
 from engines.training.recipe import Recipe
+from engines.training.texture.recipe import TextureRecipe
 from engines.training.trainer import Trainer, publish
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,19 @@ def train(
     with folder.claim(out):
         if isinstance(recipe, ClassifierRecipe):
             return neural.train(recipe, dataset, hardware, out, on_epoch)
+        if isinstance(recipe, TextureRecipe):
+            return _train_texture(recipe, dataset, hardware, out, on_epoch)
         assert isinstance(recipe, Recipe)
         return _train_detector(recipe, dataset, backgrounds, hardware, out, on_epoch)
+
+
+def _train_texture(
+    recipe: TextureRecipe, dataset: Dataset, hardware: Hardware, out: Path, on_epoch: OnEpoch | None
+) -> dict[str, float]:
+    # Imported here, since scikit-learn takes a second to load.
+    from engines.training.texture import trainer
+
+    return trainer.train(recipe, dataset, hardware, out, on_epoch)
 
 
 def _train_detector(

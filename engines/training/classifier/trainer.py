@@ -33,7 +33,7 @@ SAVE_EVERY_S = 20
 def train(
     recipe: ClassifierRecipe, dataset: Dataset, hardware: Hardware, out: Path, on_epoch: OnEpoch | None
 ) -> dict[str, float]:
-    splits = _labelled_splits(dataset)
+    splits = labelled_splits(dataset)
     state = folder.read_state(out, recipe, data.digest(dataset, ()))
     history = state["history"]
     if history:
@@ -74,7 +74,7 @@ def train(
     return folder.best_epoch(history) or {}
 
 
-def _labelled_splits(dataset: Dataset) -> list[list[Sample]]:
+def labelled_splits(dataset: Dataset) -> list[list[Sample]]:
     splits = [[sample.only(~sample.crowds) for sample in dataset.split(name)] for name in ("train", "val")]
     counts = dataset.count_objects(splits[0])
     if (counts > 0).sum() < 2:

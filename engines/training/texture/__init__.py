@@ -1,0 +1,1 @@
+"""Training the texture pipeline: ranking, PCA, the small network, and its baselines."""
