@@ -21,10 +21,15 @@ COCO_RELEASE = "https://github.com/ultralytics/assets/releases/download/v8.3.0"
 PAPERS = {"YOLOv8s": (11.1, 28.4), "YOLOv8s + P2 + CAFM": (12.8, 32.7)}
 
 
+def layout_name(recipe: Recipe) -> str:
+    """Ultralytics' name for the stock layout. YOLOv3 comes in one size."""
+    return "yolov3" if recipe.model == "yolov3" else f"{recipe.model}{recipe.size}"
+
+
 def build_network(recipe: Recipe, classes: int) -> DetectionModel:
     if recipe.model == "yolov8":
         return cafm_yolov8(recipe.size, classes, p2=recipe.p2, cafm=recipe.cafm)
-    return DetectionModel({**yaml_model_load(f"yolo11{recipe.size}.yaml"), "nc": classes}, verbose=False)
+    return DetectionModel({**yaml_model_load(f"{layout_name(recipe)}.yaml"), "nc": classes}, verbose=False)
 
 
 def measure(model: DetectionModel) -> tuple[float, float]:
@@ -38,7 +43,7 @@ def measure(model: DetectionModel) -> tuple[float, float]:
 
 
 def describe(recipe: Recipe, model: DetectionModel) -> str:
-    name = f"YOLO{recipe.model[4:]}{recipe.size}{' + P2' * recipe.p2}{' + CAFM' * recipe.cafm}"
+    name = f"YOLO{layout_name(recipe)[4:]}{' + P2' * recipe.p2}{' + CAFM' * recipe.cafm}"
     figures = "{:.1f} M parameters, {:.1f} GFLOPs"
     paper = f" (the paper: {figures.format(*PAPERS[name])})" if name in PAPERS else ""
     return f"{name}: {figures.format(*measure(model))} at 640 px{paper}"
@@ -50,7 +55,8 @@ def find_start_weights(recipe: Recipe) -> Path | None:
         return None
     if recipe.weights not in ("auto", "coco"):
         return Path(recipe.weights)
-    name = f"{recipe.model}{recipe.size}.pt"
+    # A "u" marks the YOLOv3 and YOLOv5 weights that were trained with YOLOv8's head, as these layouts are.
+    name = f"{layout_name(recipe)}{'u' * (recipe.model in ('yolov3', 'yolov5'))}.pt"
     cached = cache_dir() / name
     for path in (Path(name), cached):
         if path.is_file():

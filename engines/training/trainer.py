@@ -17,8 +17,8 @@ from ultralytics.models.yolo.detect import DetectionTrainer, DetectionValidator
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import init_seeds
 
-from calibration.errors import LeafscoutError
 from engines.training import folder, network
+from engines.training.base import Diverged
 from engines.training.forward import Forward, Outputs, first_join, replayed
 from engines.training.hardware import Hardware
 from engines.training.recipe import Recipe
@@ -35,7 +35,7 @@ def _ultralytics_settings(recipe: Recipe, hardware: Hardware, out: Path) -> dict
     same = ("imgsz", "epochs", "batch", "optimizer", "momentum", "weight_decay", "warmup_epochs", "seed")
     return {
         **{key: getattr(recipe, key) for key in (*same, "mosaic", "mixup", "scale")},
-        "model": f"{recipe.model}{recipe.size}.yaml",
+        "model": f"{network.layout_name(recipe)}.yaml",
         "data": str(out / "data" / "data.yaml"),
         "save_dir": str(out),
         "device": hardware.device,
@@ -185,9 +185,7 @@ class Trainer(DetectionTrainer):
     def _on_train_batch_end(self) -> None:
         self._bar.update()
         if not math.isfinite(self.loss.item()):
-            raise LeafscoutError(
-                f"Training diverged in epoch {self.epoch + 1}. Start again with a lower --lr"
-            )
+            raise Diverged(f"Training diverged in epoch {self.epoch + 1}. Start again with a lower --lr")
 
     def validate(self) -> tuple[dict[str, float], float]:
         metrics = self.validator(self)

@@ -1,0 +1,1 @@
+"""Searching for settings, and comparing models, over any number of machines."""
