@@ -16,7 +16,7 @@ from calibration.errors import LeafscoutError
 from engines.runtime.bundle import Bundle
 from engines.runtime.cache import CacheEntry
 from engines.runtime.cpu.windows import WINDOW, cover
-from engines.runtime.head import BINS, Candidates, anchor_table, decode, passing_anchors
+from engines.runtime.head import BINS, Candidates, decode, passing_anchors
 from engines.runtime.letterbox import preprocess
 
 MAX_STREAMS = 8
@@ -37,7 +37,7 @@ class _Lane:
         started = time.perf_counter()
         logits, *levels = self._trunk.infer(image, share_inputs=True, share_outputs=True).to_tuple()
         anchors = passing_anchors(logits[0], conf)
-        bins = np.empty((len(anchors), 4 * BINS), np.float32)
+        bins = np.zeros((len(anchors), 4 * BINS), np.float32)
         first = 0
         for branch, features in zip(self._branches, levels, strict=True):
             _, height, width, _ = features.shape
@@ -71,7 +71,7 @@ class CpuBackend:
     def __init__(self, bundle: Bundle, precision: str) -> None:
         self._core = ov.Core()
         self._input_size = bundle.manifest.input_size
-        self._table = anchor_table(self._input_size, bundle.manifest.strides)
+        self._table = bundle.manifest.anchors()
         self._cores = len(os.sched_getaffinity(0))
         streams = min(self._cores, MAX_STREAMS)
         self.depth = streams + 1

@@ -4,11 +4,15 @@ The trunk gives the class logits and each level's features. Each level's box bra
 own, for a small window of those features.
 """
 
+import platform
+
 import numpy as np
 import onnx
 from onnx.helper import make_node, make_tensor_value_info
 
+from engines.runtime.cpu.silu import with_quick_silu
 from engines.runtime.cpu.unsigned import to_unsigned
+from engines.runtime.cpu.upsampling import with_late_upsampling
 from engines.runtime.cpu.windows import WINDOW
 from engines.runtime.graph import Wiring, rebuild
 from engines.runtime.head import BOX_BINS, LOGITS
@@ -28,10 +32,18 @@ def _requantised(
     return nodes, {"window/zero": wiring.value(zero_point).astype(np.float32)}
 
 
+def _tuned(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = to_unsigned(model)
+    # These rest on how OpenVINO fuses layers for x86.
+    return with_late_upsampling(with_quick_silu(model)) if platform.machine() == "x86_64" else model
+
+
 def lower(graph: bytes) -> list[bytes]:
     """The trunk, then a box branch for each level. Features and bins are channels-last."""
-    model = onnx.shape_inference.infer_shapes(to_unsigned(onnx.load_from_string(graph)))
+    model = onnx.shape_inference.infer_shapes(_tuned(onnx.load_from_string(graph)))
     wiring = Wiring(model)
+    if BOX_BINS not in wiring.producer:  # A classifier.
+        return [model.SerializeToString()]
     types = {info.name: info.type.tensor_type for info in model.graph.value_info}
     trunk = wiring.upstream([LOGITS])
     in_trunk = {name for node in trunk for name in node.output}

@@ -15,7 +15,10 @@ from onnx.helper import make_node
 from engines.runtime.graph import MOVES_VALUES, Wiring, rebuild
 
 _SILU_MINIMUM = -0.2785
-_KEEPS_FLOOR = MOVES_VALUES | {"QuantizeLinear", "DequantizeLinear", "Cast", "Transpose", "Split"}
+_KEEPS_FLOOR = MOVES_VALUES | {
+    *("QuantizeLinear", "DequantizeLinear", "Cast", "Transpose", "Split", "Reshape", "Flatten"),
+    *("GlobalAveragePool", "ReduceMean"),
+}
 # Above this zero point, only 7-bit weights rule saturation out.
 _SAFE_ZERO_POINT = 32
 
@@ -29,10 +32,18 @@ def _floors(wiring: Wiring, input_name: str) -> dict[str, float]:
         floor = -math.inf
         if operands and node.op_type in _KEEPS_FLOOR:
             floor = min(floors[name] for name in operands)
+        elif node.op_type in ("Relu", "Sigmoid", "HardSigmoid"):
+            floor = 0.0
+        elif node.op_type == "Clip" and node.input[1:] and node.input[1] in wiring.constants:
+            floor = float(wiring.value(node.input[1]))
+        elif node.op_type == "AveragePool":  # It may count its padding.
+            floor = min(floors[operands[0]], 0.0)
         elif node.op_type == "Add":
             floor = sum(floors[name] for name in node.input)
         elif node.op_type == "Mul" and set(gates) & set(operands):
             floor = _SILU_MINIMUM
+        elif node.op_type == "Mul" and gates:  # Squeeze and excitation only shrinks.
+            floor = min(0.0, *(floors[name] for name in operands)) if len(operands) == 2 else -math.inf
         elif node.op_type == "Mul" and all(
             (wiring.value(name).min() if name in wiring.constants else floors[name]) >= 0
             for name in node.input
@@ -57,8 +68,8 @@ def to_unsigned(model: onnx.ModelProto) -> onnx.ModelProto:
     """Edits the model's nodes in place. A float graph comes back as it was."""
     wiring = Wiring(model)
     zero_points = _zero_points(wiring, model.graph.input[0].name)
-    stem = next(node for node in wiring.nodes if node.op_type == "Conv")
-    pixels = {name for node in wiring.upstream(stem.input[:1]) for name in node.output}
+    stem = next((node.input[:1] for node in wiring.nodes if node.op_type == "Conv"), [])
+    pixels = {name for node in wiring.upstream(stem) for name in node.output}
     nodes, constants = [], {}
     for node in wiring.nodes:
         if node.op_type == "QuantizeLinear":

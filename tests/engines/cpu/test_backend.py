@@ -54,7 +54,8 @@ def test_every_quantised_convolution_really_runs_in_int8():
         for layer in core.compile_model(core.read_model(part), "CPU").get_runtime_model().get_ops()
         if "Convolution" in layer.get_rt_info()["layerType"].astype(str)
     ]
-    quantised = sum(it.name.endswith("/weights/q") for it in onnx.load_from_string(graph).graph.initializer)
+    weights = [it for part in lower(graph) for it in onnx.load_from_string(part).graph.initializer]
+    quantised = sum(it.data_type == onnx.TensorProto.INT8 and len(it.dims) == 4 for it in weights)
     assert kinds.count("u8") == quantised > 0.9 * len(kinds)
 
 
