@@ -38,7 +38,7 @@ def mapping_from(args: argparse.Namespace) -> dict[str, str]:
     return mapping
 
 
-def dataset_from(args: argparse.Namespace, labels: Sequence[str] | None) -> "Dataset":
+def dataset_from(args: argparse.Namespace, labels: Sequence[str] | None, task: str = "detect") -> "Dataset":
     """The dataset that the options name, with a model's class ids if its labels are given."""
     from calibration.reader import read_dataset
 
@@ -47,7 +47,7 @@ def dataset_from(args: argparse.Namespace, labels: Sequence[str] | None) -> "Dat
     if labels is None:
         return dataset.renamed(mapping)
     dataset = dataset.for_labels(labels, mapping)
-    if dataset.format == "folders" and dataset.count_objects().any():
+    if task == "detect" and dataset.format == "folders" and dataset.count_objects().any():
         raise LeafscoutError(
             f"{dataset.root} is class folders, which have no boxes to score a detector against. Give a "
             "dataset with boxes, such as the `data` folder of a training run"

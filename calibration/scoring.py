@@ -38,8 +38,12 @@ class ClassScores:
     found: np.ndarray  # For each object, in dataset order: whether it was found at the threshold.
     pr_curve: np.ndarray  # Precision at recalls 0, 0.01 ... 1, at IoU 0.5.
 
+    @property
+    def headline(self) -> float:
+        return self.ap50_95
+
     def as_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "objects": self.objects} | _rounded(
+        return {"name": self.name, "objects": self.objects} | rounded(
             self, "precision", "recall", "f1", "ap50", "ap50_95", "threshold", "best_threshold"
         )
 
@@ -47,6 +51,8 @@ class ClassScores:
 @dataclass(frozen=True, eq=False)
 class Scores:
     """Means are over the classes that have objects."""
+
+    HEADLINE = "mAP50-95"
 
     images: int
     precision: float
@@ -65,10 +71,17 @@ class Scores:
     def fitness(self) -> float:
         return 0.45 * self.precision + 0.45 * self.recall + 0.1 * self.map50
 
+    @property
+    def headline(self) -> float:
+        return self.map50_95
+
+    def summary(self) -> str:
+        return f"mAP50 {self.map50:.3f}, mAP50-95 {self.map50_95:.3f}"
+
     def as_dict(self) -> dict[str, Any]:
         return {
-            **_rounded(self, "images", "precision", "recall", "f1", "map50", "map50_95", "fitness"),
-            **_rounded(self, "small_objects", "small_recall", "backgrounds", "false_alarms"),
+            **rounded(self, "images", "precision", "recall", "f1", "map50", "map50_95", "fitness"),
+            **rounded(self, "small_objects", "small_recall", "backgrounds", "false_alarms"),
             "classes": [scores.as_dict() for scores in self.classes],
             "confusion": self.confusion.tolist(),
         }
@@ -189,7 +202,7 @@ def _score_class(matches: _Matches, class_id: int, name: str, threshold: float) 
         ap50=float(curves[0].mean()),
         ap50_95=float(curves.mean()),
         threshold=float(threshold),
-        best_threshold=_best_threshold(right, counted, len(found)) or float(threshold),
+        best_threshold=best_threshold(right, counted, len(found)) or float(threshold),
         found=found,
         pr_curve=curves[0],
     )
@@ -202,7 +215,8 @@ def _pr_curve(right: np.ndarray, objects: int) -> np.ndarray:
     return envelope[np.searchsorted(hits / max(objects, 1), _RECALLS)]
 
 
-def _best_threshold(right: np.ndarray, counted: np.ndarray, objects: int) -> float | None:
+def best_threshold(right: np.ndarray, counted: np.ndarray, objects: int) -> float | None:
+    """Where F1 peaks, from the scores of the right predictions and of all, each falling."""
     hits, boxes = (np.searchsorted(-scores, -_CUTS, side="right") for scores in (right, counted))
     if not hits.any():
         return None
@@ -212,6 +226,6 @@ def _best_threshold(right: np.ndarray, counted: np.ndarray, objects: int) -> flo
     return float(_CUTS[peak[len(peak) // 2]])
 
 
-def _rounded(scores: object, *figures: str) -> dict[str, Any]:
+def rounded(scores: object, *figures: str) -> dict[str, Any]:
     values = {figure: getattr(scores, figure) for figure in figures}
     return {figure: None if value is None else round(value, 4) for figure, value in values.items()}

@@ -6,8 +6,18 @@ import sys
 from calibration.errors import LeafscoutError
 from engines.runtime.detections import Detections
 from engines.runtime.detector import Detector
+from engines.runtime.opinion import Opinion, SecondOpinion
+from engines.runtime.severity import diseased_share, severities
 
-__all__ = ["Detections", "Detector", "LeafscoutError"]
+__all__ = [
+    "Detections",
+    "Detector",
+    "LeafscoutError",
+    "Opinion",
+    "SecondOpinion",
+    "diseased_share",
+    "severities",
+]
 
 # These libraries report home, install packages or unpickle code unless told otherwise before they are
 # imported. Every use of them goes through this package, which imports none of them up to here.

@@ -7,7 +7,8 @@ import onnx
 from engines.builder.reference import Reference
 from engines.runtime import selftest
 from engines.runtime.bundle import SELF_TEST, Bundle, graph_file
-from engines.runtime.head import anchor_table, decode_outputs
+from engines.runtime.classifier import pack
+from engines.runtime.head import decode_outputs
 from engines.runtime.letterbox import preprocess
 from engines.runtime.manifest import Manifest
 
@@ -26,13 +27,26 @@ def _probe_frame(input_size: tuple[int, int]) -> np.ndarray:
     return frame
 
 
+def _detector_test(manifest: Manifest, runs: dict[str, Reference]) -> bytes:
+    frame, table = _probe_frame(manifest.input_size), manifest.anchors()
+    expected = {}
+    for precision, run in runs.items():
+        logits, bins = run(preprocess(frame, manifest.input_size))
+        expected[precision] = decode_outputs(logits, bins, table, 0.0)
+    return selftest.record(frame, expected, table)
+
+
+def _classifier_test(manifest: Manifest, runs: dict[str, Reference]) -> bytes:
+    size = manifest.input_size
+    frame = pack(np.random.default_rng(0).random(size[0])) if manifest.features else _probe_frame(size)
+    images = [preprocess(it, size) for it in selftest.mirrored(frame)]
+    logits = {precision: np.array([run(it)[0].ravel() for it in images]) for precision, run in runs.items()}
+    return selftest.record_classes(frame, logits)
+
+
 def assemble(manifest: Manifest, floating: onnx.ModelProto, int8: onnx.ModelProto | None = None) -> Bundle:
     graphs = {"fp32": floating} | ({} if int8 is None else {"int8": int8})
-    frame = _probe_frame(manifest.input_size)
-    table = anchor_table(manifest.input_size, manifest.strides)
-    expected = {}
-    for precision, graph in graphs.items():
-        logits, bins = Reference(graph)(preprocess(frame, manifest.input_size))
-        expected[precision] = decode_outputs(logits, bins, table, 0.0)
+    runs = {precision: Reference(graph) for precision, graph in graphs.items()}
+    test = (_classifier_test if manifest.task == "classify" else _detector_test)(manifest, runs)
     files = {graph_file(precision): graph.SerializeToString() for precision, graph in graphs.items()}
-    return Bundle(manifest, files | {SELF_TEST: selftest.record(frame, expected, table)})
+    return Bundle(manifest, files | {SELF_TEST: test})

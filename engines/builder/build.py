@@ -10,28 +10,28 @@ from typing import Any
 
 import numpy as np
 import onnx
-from pydantic import ValidationError
 from tqdm import tqdm
-from ultralytics.nn.tasks import DetectionModel
 
 from calibration.dataset import UNSPLIT, Dataset, Sample
-from calibration.errors import LeafscoutError, describe_invalid
+from calibration.errors import LeafscoutError
 from calibration.files import as_text
 from calibration.images import read_image
-from calibration.scoring import Prediction, score
 from calibration.selection import choose_images
 from engines.builder.activations import Activations
 from engines.builder.assemble import assemble
+from engines.builder.classifiers import export_classifier
+from engines.builder.describe import describe
 from engines.builder.export import export
-from engines.builder.gate import Measurement, faults
+from engines.builder.gate import faults
+from engines.builder.load import Model
 from engines.builder.options import BuildOptions
 from engines.builder.overflow import fp32_nodes
 from engines.builder.quantise import Quantiser
 from engines.builder.sensitivity import most_sensitive_first
 from engines.runtime.bundle import Bundle
+from engines.runtime.classifier import view
 from engines.runtime.detector import Detector
-from engines.runtime.evaluate import SCORING_CONF, predict
-from engines.runtime.head import anchor_table
+from engines.runtime.evaluate import SCORING_CONF, Measurement, crops, judge, measure
 from engines.runtime.letterbox import preprocess
 from engines.runtime.manifest import Gate, Manifest
 
@@ -53,16 +53,22 @@ class Built:
     measured: dict[str, Measurement] = field(default_factory=dict)
 
 
-def build(model: DetectionModel, dataset: Dataset, options: BuildOptions, source: dict[str, Any]) -> Built:
+class GateError(LeafscoutError):
+    """INT8 failed the gate. `fallback` is the same build without it."""
+
+    fallback: Built
+
+
+def build(model: Model, dataset: Dataset, options: BuildOptions, source: dict[str, Any]) -> Built:
     """`dataset` has the model's class ids. `source` says where the weights came from."""
+    manifest = describe(model, options)
     validation = _validation(dataset) if options.gate else []
     photos = dataset.split(UNSPLIT if UNSPLIT in dataset.splits else "train")
     chosen = choose_images(photos, options.calibration_images)
-    manifest = _describe(model, options)
     manifest.provenance = source | _provenance(dataset, chosen)
 
     log.info("Exporting %d classes at %dx%d", len(manifest.labels), *manifest.input_size)
-    graph = export(model, manifest.input_size)
+    graph = (export if manifest.task == "detect" else export_classifier)(model, manifest.input_size)
     log.info("Calibrating on %d training images", len(chosen))
     inputs = (_input(sample, manifest) for sample in tqdm(chosen, "Calibrating", leave=False, disable=None))
     activations = Activations(graph, inputs)
@@ -75,7 +81,7 @@ def build(model: DetectionModel, dataset: Dataset, options: BuildOptions, source
     built = Built(assemble(manifest, graph), chosen, validation)
     if options.gate:
         _measure_float(built)
-    if "int8" in options.precisions:
+    if "int8" in manifest.precisions:
         quantiser = Quantiser(graph, activations, manifest.fp32_nodes)
         if options.gate:
             _pass_gate(built, graph, quantiser, options.budget_points)
@@ -83,7 +89,6 @@ def build(model: DetectionModel, dataset: Dataset, options: BuildOptions, source
             log.warning("Skipping the gate: INT8 is unmeasured, and is used only when asked for")
             manifest.gate = Gate(status="skipped")
             built.bundle = assemble(manifest, graph, quantiser.graph())
-    manifest.accuracy = {precision: it.scores.as_dict() for precision, it in built.measured.items()}
     return built
 
 
@@ -92,22 +97,6 @@ def _validation(dataset: Dataset) -> list[Sample]:
         return dataset.split("val")
     except LeafscoutError as error:
         raise LeafscoutError(f"{error}, or pass --no-gate to measure nothing") from None
-
-
-def _describe(model: DetectionModel, options: BuildOptions) -> Manifest:
-    strides = [int(stride) for stride in model.stride]
-    trained_at = int(np.max(model.args.get("imgsz") or 640))
-    fields = {
-        "name": options.name,
-        "labels": [model.names[index] for index in sorted(model.names)],
-        "input_size": options.input_size(trained_at, max(32, *strides)),
-        "strides": strides,
-        "precisions": options.precisions,
-    }
-    try:
-        return Manifest.model_validate(fields)
-    except ValidationError as error:
-        raise LeafscoutError(f"a bundle cannot hold this model ({describe_invalid(error)})") from None
 
 
 def _provenance(dataset: Dataset, chosen: Sequence[Sample]) -> dict[str, Any]:
@@ -122,32 +111,33 @@ def _provenance(dataset: Dataset, chosen: Sequence[Sample]) -> dict[str, Any]:
     }
 
 
+def photo_for(sample: Sample, manifest: Manifest) -> np.ndarray:
+    """A classifier is calibrated on what it is scored on: a box's crop, where the photo has one."""
+    crop = next(crops(sample), None) if manifest.task == "classify" else None
+    return read_image(sample.image) if crop is None else crop
+
+
 def _input(sample: Sample, manifest: Manifest) -> np.ndarray:
-    return preprocess(read_image(sample.image), manifest.input_size)
+    return preprocess(view(photo_for(sample, manifest), manifest), manifest.input_size)
 
 
-def _predict(bundle: Bundle, precision: str, samples: Sequence[Sample]) -> list[Prediction]:
+def _measure(bundle: Bundle, precision: str, samples: Sequence[Sample]) -> Measurement:
     with Detector(bundle, precision, backend="cpu", conf=SCORING_CONF) as detector:
-        return predict(detector, samples)
-
-
-def _measurement(built: Built, predictions: list[Prediction]) -> Measurement:
-    manifest = built.bundle.manifest
-    thresholds = [manifest.threshold(label) for label in manifest.labels]
-    return Measurement(predictions, score(built.validation, predictions, manifest.labels, thresholds))
+        return measure(detector, samples)
 
 
 def _measure_float(built: Built) -> None:
     """Scores FP32, and takes each class's alert threshold from its curve."""
     manifest = built.bundle.manifest
-    predictions = _predict(built.bundle, "fp32", built.validation)
+    first = _measure(built.bundle, "fp32", built.validation)
     manifest.thresholds = {
         it.name: min(max(it.best_threshold, manifest.conf), MAX_THRESHOLD)
-        for it in _measurement(built, predictions).scores.classes
+        for it in first.scores.classes
         if it.objects >= MIN_OBJECTS_FOR_THRESHOLD
     }
-    fp32 = built.measured["fp32"] = _measurement(built, predictions)
-    log.info("FP32: mAP50 %.3f, mAP50-95 %.3f on validation", fp32.scores.map50, fp32.scores.map50_95)
+    fp32 = built.measured["fp32"] = judge(manifest, built.validation, first.predictions)
+    manifest.accuracy = {"fp32": fp32.scores.as_dict()}
+    log.info("FP32: %s on validation", fp32.scores.summary())
 
 
 def _pass_gate(built: Built, graph: onnx.ModelProto, quantiser: Quantiser, budget_points: float) -> None:
@@ -162,25 +152,28 @@ def _pass_gate(built: Built, graph: onnx.ModelProto, quantiser: Quantiser, budge
         if share and not ranked:
             log.info("Finding the most sensitive of %d layers", len(quantiser.layers))
             images = choose_images(built.calibration, SENSITIVITY_IMAGES)
-            table = anchor_table(manifest.input_size, manifest.strides)
+            table = manifest.anchors() if manifest.task == "detect" else None
             ranked = most_sensitive_first(quantiser, [_input(it, manifest) for it in images], table)
         float_layers = ranked[: math.ceil(share * len(ranked))]
         bundle = assemble(manifest, graph, quantiser.graph(float_layers))
-        int8 = _measurement(built, _predict(bundle, "int8", built.validation))
+        int8 = _measure(bundle, "int8", built.validation)
         lost = faults(fp32, int8, budget_points)
         log.info(
-            "INT8%s: mAP50 %.3f, mAP50-95 %.3f. %s",
+            "INT8%s: %s. %s",
             f" with {len(float_layers)} layers in FP16" if float_layers else "",
-            int8.scores.map50,
-            int8.scores.map50_95,
+            int8.scores.summary(),
             f"Over budget: {'; '.join(lost)}" if lost else "It passes the gate",
         )
         if not lost:
             manifest.gate = Gate(status="passed", budget_points=budget_points, float_layers=float_layers)
             built.bundle, built.measured["int8"] = bundle, int8
+            manifest.accuracy["int8"] = int8.scores.as_dict()
             return
-    raise LeafscoutError(
+    manifest.precisions = [it for it in manifest.precisions if it != "int8"] or ["fp16"]
+    error = GateError(
         f"INT8 fails the gate, even with its {len(float_layers)} most sensitive layers in FP16:\n  "
         + "\n  ".join(lost)
         + "\nNo bundle was written. Try --precision fp16, more --calibration-images, or a larger --budget"
     )
+    error.fallback = built
+    raise error

@@ -4,9 +4,11 @@ import copy
 import io
 import warnings
 
+import numpy as np
 import onnx
 import onnxslim
 import torch
+from onnx import numpy_helper
 from torch import nn
 from ultralytics.nn.modules import C2f
 from ultralytics.nn.tasks import DetectionModel
@@ -65,21 +67,39 @@ class _Deployed(nn.Module):
         return raw["scores"], raw["boxes"]
 
 
+def _shorten_weights(graph: onnx.ModelProto) -> None:
+    """Rounds the weights to the 11 significant bits that checkpoints and FP16 engines hold.
+
+    Fusing batch norm fills the other 13 with digits that mean nothing, and that no zip can shrink.
+    """
+    for tensor in graph.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and sum(side > 1 for side in tensor.dims) > 1:
+            bits = numpy_helper.to_array(tensor).view(np.uint32)
+            tensor.CopyFrom(
+                numpy_helper.from_array((bits + 0x1000 >> 13 << 13).view(np.float32), tensor.name)
+            )
+
+
 def export(model: DetectionModel, input_size: tuple[int, int]) -> onnx.ModelProto:
+    return trace(_Deployed(model), input_size, [LOGITS, BOX_BINS])
+
+
+def trace(deployed: nn.Module, input_size: tuple[int, int], outputs: list[str]) -> onnx.ModelProto:
     image = torch.zeros(1, input_size[1], input_size[0], 3, dtype=torch.uint8)
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # The tracer warns of every shape that it makes static.
         torch.onnx.export(
-            _Deployed(model).eval(),
+            deployed.eval(),
             (image,),
             buffer,
             input_names=[INPUT],
-            output_names=[LOGITS, BOX_BINS],
+            output_names=outputs,
             opset_version=OPSET,
             dynamo=False,
         )
     graph = onnxslim.slim(onnx.load_from_string(buffer.getvalue()))
     for index, node in enumerate(graph.graph.node):
         node.name = node.name or f"{node.op_type}_{index}"
+    _shorten_weights(graph)
     return graph

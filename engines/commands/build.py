@@ -1,7 +1,6 @@
-"""Turn a YOLO checkpoint into a bundle, calibrated and gated on its dataset."""
+"""Turn a detector's or a classifier's checkpoint into a bundle, calibrated and gated on its dataset."""
 
 import argparse
-import hashlib
 import logging
 import os
 import re
@@ -38,7 +37,7 @@ def _frame(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("weights", type=Path, metavar="WEIGHTS", help="the .pt checkpoint of a YOLOv8 or YOLO11 detector")
+    add("weights", type=Path, metavar="WEIGHTS", help="the .pt checkpoint of a YOLO detector or a classifier")
     add_data_arguments(parser)
     add("--out", required=True, metavar="FILE", help="the bundle; the report goes beside it")
     add("--precision", type=_precisions, default=BuildOptions.precisions, help="default: fp16,int8")
@@ -50,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=BuildOptions.budget_points,
         metavar="POINTS",
-        help="the mAP50-95 that INT8 may lose; default: %(default)g",
+        help="the mAP50-95, or a classifier's accuracy, that INT8 may lose; default: %(default)g",
     )
     add(
         "--calibration-images",
@@ -85,21 +84,21 @@ def _target(given: str) -> Path:
 
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.budget <= 100:
-        raise LeafscoutError(f"--budget is in points of mAP, from 0 to 100, not {args.budget}")
+        raise LeafscoutError(f"--budget is in points of mAP or accuracy, from 0 to 100, not {args.budget}")
     out, weights = _target(args.out), args.weights.expanduser()
     try:
         from engines.builder.build import build
+        from engines.builder.load import labels_of, load_model, source_of, task_of
         from engines.builder.report import render
-        from engines.models.checkpoint import load_checkpoint
     except ModuleNotFoundError as error:
         raise LeafscoutError(
             f"building needs {error.name}, which a device install leaves out: `pip install '.[build]'`"
         ) from error
 
     logging.getLogger("engines.runtime.detector").setLevel(logging.WARNING)  # It would announce every trial.
-    model = load_checkpoint(weights)
+    model = load_model(weights)
     # Calibration needs only the photos, so without the gate their classes need not be the model's.
-    dataset = dataset_from(args, None if args.no_gate else list(model.names.values()))
+    dataset = dataset_from(args, None if args.no_gate else labels_of(model), task_of(model))
     options = BuildOptions(
         name=as_text(args.name or out.stem),
         precisions=args.precision,
@@ -109,8 +108,7 @@ def run(args: argparse.Namespace) -> int:
         budget_points=args.budget,
         calibration_images=args.calibration_images,
     )
-    digest = hashlib.sha256(weights.read_bytes()).hexdigest()
-    built = build(model, dataset, options, {"weights": as_text(weights.name), "weights_sha256": digest})
+    built = build(model, dataset, options, source_of(weights))
     page = render(built)
     built.bundle.save(out)
     report = out.with_name(f"{out.stem}.report.html")

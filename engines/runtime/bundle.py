@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from calibration.errors import LeafscoutError, describe_invalid
 from calibration.files import write_atomically
-from engines.runtime.manifest import FORMAT_VERSION, PRECISIONS, Manifest
+from engines.runtime.manifest import FORMATS, PRECISIONS, Manifest
 
 MAX_BUNDLE_BYTES = 1 << 30
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -49,7 +49,8 @@ class Bundle:
                 # A bare ZipInfo carries no date, so the same build gives the same bytes.
                 info = zipfile.ZipInfo(name)
                 info.external_attr = 0o644 << 16
-                archive.writestr(info, content, zipfile.ZIP_DEFLATED)
+                # The default level takes four times as long over weights, and saves 4%.
+                archive.writestr(info, content, zipfile.ZIP_DEFLATED, compresslevel=4)
         write_atomically(path, buffer.getvalue())
 
     @cached_property
@@ -96,10 +97,10 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Bundle:
         raise LeafscoutError(f"{path} unpacks to more than the limit of {MAX_BUNDLE_BYTES >> 20} MiB")
     fields = json.loads(archive.read(MANIFEST))
     # Looked at first, since a later format may not fit this manifest at all.
-    if isinstance(fields, dict) and fields.get("format") != FORMAT_VERSION:
+    if isinstance(fields, dict) and fields.get("format") not in FORMATS.values():
         raise LeafscoutError(
-            f"{path} has bundle format {fields.get('format')}, and this release reads {FORMAT_VERSION}: "
-            "upgrade Leafscout"
+            f"{path} has bundle format {fields.get('format')}, and this release reads up to "
+            f"{max(FORMATS.values())}: upgrade Leafscout"
         )
     manifest = Manifest.model_validate(fields)
     names = {FLOAT_GRAPH, SELF_TEST, *map(graph_file, manifest.precisions)}

@@ -20,6 +20,8 @@ class Detections:
     """The frame's width and height."""
     timing_ms: dict[str, float] = field(default_factory=dict)
     """preprocess, inference and postprocess."""
+    probabilities: np.ndarray | None = None
+    """A classifier's softmax, one for each of `names`."""
 
     @property
     def labels(self) -> list[str]:

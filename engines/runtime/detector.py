@@ -11,7 +11,7 @@ import numpy as np
 
 from calibration.errors import LeafscoutError
 from calibration.images import MAX_PIXELS
-from engines.runtime import selftest
+from engines.runtime import classifier, selftest
 from engines.runtime.backend import Backend, open_backend
 from engines.runtime.bundle import Bundle
 from engines.runtime.detections import Detections
@@ -42,8 +42,11 @@ class Detector:
         self.bundle = bundle if isinstance(bundle, Bundle) else Bundle.load(bundle)
         self.precision = self.bundle.choose_precision(precision)
         self.labels = tuple(self.bundle.manifest.labels)
+        self._classifies = self.bundle.manifest.task == "classify"
         self.conf = _share("conf", self.bundle.manifest.conf if conf is None else conf)
         self.iou = _share("iou", self.bundle.manifest.iou if iou is None else iou)
+        # A library that the features need is missed now, and not at the first frame.
+        self._prepare(np.zeros((1, 1, 3), np.uint8))
         opened = open_backend(backend, self.bundle, self.precision)
         try:
             selftest.check(opened, self.bundle, self.precision)
@@ -58,21 +61,23 @@ class Detector:
     def __call__(self, frame: np.ndarray) -> Detections:
         """One (height, width, 3) uint8 BGR frame, as soon as possible."""
         size = _frame_size(frame)
-        return self._finish(self._open().infer(frame, self.conf), size)
+        backend, (view, conf, spent_ms) = self._open(), self._prepare(frame)
+        return self._finish(backend.infer(view, conf), size, spent_ms)
 
     def submit(self, frame: np.ndarray) -> Future[Detections]:
         """Start on a frame without waiting. Keep `depth` of them in flight for the most frames a second."""
         size = _frame_size(frame)
+        backend, (view, conf, spent_ms) = self._open(), self._prepare(frame)
         result: Future[Detections] = Future()
         result.set_running_or_notify_cancel()
 
         def finish(done: Future[Candidates]) -> None:
             try:
-                result.set_result(self._finish(done.result(), size))
+                result.set_result(self._finish(done.result(), size, spent_ms))
             except Exception as error:
                 result.set_exception(error)
 
-        self._open().submit(frame, self.conf).add_done_callback(finish)
+        backend.submit(view, conf).add_done_callback(finish)
         return result
 
     def stream(self, frames: Iterable[np.ndarray]) -> Iterator[Detections]:
@@ -95,18 +100,36 @@ class Detector:
             raise LeafscoutError("this Detector is closed")
         return self._backend
 
-    def _finish(self, found: Candidates, size: tuple[int, int]) -> Detections:
+    def _prepare(self, frame: np.ndarray) -> tuple[np.ndarray, float, float]:
+        """The frame and the threshold for the back end, and the milliseconds that they took."""
+        if not self._classifies:
+            return frame, self.conf, 0.0
         started = time.perf_counter()
+        view = classifier.view(frame, self.bundle.manifest)
+        return view, 0.0, (time.perf_counter() - started) * 1e3
+
+    def _finish(self, found: Candidates, size: tuple[int, int], prepare_ms: float) -> Detections:
+        started = time.perf_counter()
+        result = self._best_class(found, size) if self._classifies else self._best_boxes(found, size)
+        result.timing_ms.update(found.timing_ms)
+        result.timing_ms["preprocess"] += prepare_ms
+        result.timing_ms["postprocess"] += (time.perf_counter() - started) * 1e3
+        return result
+
+    def _best_boxes(self, found: Candidates, size: tuple[int, int]) -> Detections:
         rows = suppress(found.xyxy, found.scores, found.class_ids, self.iou)[:MAX_DETECTIONS]
         xyxy = Letterbox.fit(size, self.bundle.manifest.input_size).to_frame(found.xyxy[rows])
         # A box that lay wholly in the padding has no area left.
         inside = (xyxy[:, 2:] > xyxy[:, :2]).all(axis=1)
         rows = rows[inside]
-        timing_ms = dict(found.timing_ms)
-        timing_ms["postprocess"] += (time.perf_counter() - started) * 1e3
-        return Detections(
-            xyxy[inside], found.scores[rows], found.class_ids[rows], self.labels, size, timing_ms
-        )
+        return Detections(xyxy[inside], found.scores[rows], found.class_ids[rows], self.labels, size)
+
+    def _best_class(self, found: Candidates, size: tuple[int, int]) -> Detections:
+        shares = classifier.probabilities(found, len(self.labels))
+        best = shares.argmax()
+        ids = np.array([best] if shares[best] > self.conf else [], np.intp)
+        xyxy = np.full((len(ids), 4), (0, 0, *size), np.float32)
+        return Detections(xyxy, shares[ids], ids, self.labels, size, probabilities=shares)
 
 
 def in_order(

@@ -9,7 +9,7 @@ import numpy as np
 from calibration.errors import LeafscoutError
 from engines.runtime.backend import Backend
 from engines.runtime.bundle import SELF_TEST, Bundle, graph_file
-from engines.runtime.head import Candidates, anchor_table
+from engines.runtime.head import Candidates
 
 # The error that is allowed, as a share of how much the expected values vary.
 TOLERANCE = {"fp32": 0.05, "fp16": 0.1, "int8": 0.1}
@@ -18,18 +18,45 @@ TOLERANCE = {"fp32": 0.05, "fp16": 0.1, "int8": 0.1}
 INT8_NOISE = 1.5
 # An untrained head hardly varies at all, and rounding must not look large beside that.
 MIN_SPREAD = 0.25
+# A classifier gives so few numbers that its own noise is known only roughly.
+CLASSIFIER_INT8_NOISE = 3
+_LEAST_SCORE = 1e-12
+
+
+def _logits(scores: np.ndarray) -> np.ndarray:
+    scores = np.clip(scores.astype(np.float64), _LEAST_SCORE, 1 - 1e-6)
+    return np.log(scores / (1 - scores))
 
 
 def _measures(found: Candidates, table: np.ndarray) -> np.ndarray:
     """(anchors, 5): the best class's logit, and the four edges' distances in strides."""
-    scores = np.clip(found.scores.astype(np.float64), 1e-12, 1 - 1e-6)
     reach = np.abs(found.xyxy - np.tile(table[:, :2], 2)) / table[:, 2:]
-    return np.column_stack([np.log(scores / (1 - scores)), reach]).astype(np.float32)
+    return np.column_stack([_logits(found.scores), reach]).astype(np.float32)
+
+
+def mirrored(frame: np.ndarray) -> list[np.ndarray]:
+    """The four frames on which a classifier is tested."""
+    return [np.ascontiguousarray(frame[::down, ::across]) for down in (1, -1) for across in (1, -1)]
+
+
+def _centred(logits: np.ndarray) -> np.ndarray:
+    """A classifier's (frames, classes) logits about their mean, since a softmax ignores a shift."""
+    logits = np.maximum(logits, np.log(_LEAST_SCORE))
+    return (logits - logits.mean(axis=1, keepdims=True)).astype(np.float32)
 
 
 def record(frame: np.ndarray, expected: Mapping[str, Candidates], table: np.ndarray) -> bytes:
     """The bundle's self-test file, from every anchor's result for each precision."""
-    arrays = {Path(graph_file(p)).stem: _measures(found, table) for p, found in expected.items()}
+    return _file(frame, {precision: _measures(found, table) for precision, found in expected.items()})
+
+
+def record_classes(frame: np.ndarray, logits: Mapping[str, np.ndarray]) -> bytes:
+    """A classifier's self-test file, from its logits on the `mirrored` frames for each precision."""
+    return _file(frame, {precision: _centred(values) for precision, values in logits.items()})
+
+
+def _file(frame: np.ndarray, measures: Mapping[str, np.ndarray]) -> bytes:
+    arrays = {Path(graph_file(precision)).stem: values for precision, values in measures.items()}
     buffer = io.BytesIO()
     np.savez(buffer, frame=frame, **arrays)  # type: ignore[arg-type]
     return buffer.getvalue()
@@ -45,13 +72,19 @@ def deviation(backend: Backend, bundle: Bundle, precision: str) -> float:
     """How far the back end is from the expected results at worst, as a multiple of what is allowed."""
     with np.load(io.BytesIO(bundle.files[SELF_TEST])) as stored:
         frame, exact, expected = stored["frame"], stored["float"], stored[Path(graph_file(precision)).stem]
-    found = backend.submit(frame, 0.0).result()
-    if len(found.scores) != len(expected):
+    table, classifies = bundle.manifest.anchors(), bundle.manifest.task == "classify"
+    results = [backend.submit(it, 0.0) for it in (mirrored(frame) if classifies else [frame])]
+    found = [result.result() for result in results]
+    if any(len(it.scores) != len(table) for it in found):
         return float("inf")
-    table = anchor_table(bundle.manifest.input_size, bundle.manifest.strides)
-    spread = np.maximum([expected[:, 0].std(), expected[:, 1:].std()], MIN_SPREAD)
-    allowed = TOLERANCE[precision] * spread + INT8_NOISE * _distance(expected, exact, table[:, 2])
-    worst = np.max(_distance(_measures(found, table), expected, table[:, 2]) / allowed)
+    if classifies:
+        spread, noise = max(expected.std(), MIN_SPREAD), (expected - exact).std()
+        allowed = TOLERANCE[precision] * spread + CLASSIFIER_INT8_NOISE * noise
+        worst = (_centred(_logits(np.array([it.scores for it in found]))) - expected).std() / allowed
+    else:
+        spread = np.maximum([expected[:, 0].std(), expected[:, 1:].std()], MIN_SPREAD)
+        allowed = TOLERANCE[precision] * spread + INT8_NOISE * _distance(expected, exact, table[:, 2])
+        worst = np.max(_distance(_measures(found[0], table), expected, table[:, 2]) / allowed)
     return float(np.nan_to_num(worst, nan=np.inf, posinf=np.inf))
 
 

@@ -58,7 +58,7 @@ class TiledDetector:
 
     `mode` is "on", "off", or "auto", which tiles frames of 6 megapixels and more, unless they prove to be
     close-ups. A tile is `shrink` times the network's input, and shares at least `overlap` of its side with
-    the next.
+    the next. A classifier is never tiled, since it judges the whole frame.
     """
 
     def __init__(
@@ -68,6 +68,8 @@ class TiledDetector:
             raise LeafscoutError(f"unknown tiling mode {mode!r}: choose from {', '.join(TILE_MODES)}")
         if not (0.5 <= shrink <= 64 and 0 <= overlap <= 0.75):
             raise LeafscoutError("a tile's shrink must be from 0.5 to 64, and its overlap from 0 to 0.75")
+        if detector.bundle.manifest.task == "classify":
+            mode = "off"
         self.detector, self.mode, self.depth = detector, mode, detector.depth
         width, height = detector.bundle.manifest.input_size
         self._tile_size, self._overlap = (round(width * shrink), round(height * shrink)), overlap

@@ -8,10 +8,15 @@ from ultralytics.nn.tasks import DetectionModel
 
 from engines.builder.activations import Activations
 from engines.builder.assemble import assemble
+from engines.builder.classifiers import export_classifier
+from engines.builder.describe import describe
 from engines.builder.export import export
+from engines.builder.options import BuildOptions
 from engines.builder.overflow import fp32_nodes
 from engines.builder.quantise import Quantiser
 from engines.models.cafm import cafm_yolov8
+from engines.models.catalogue import least_side
+from engines.models.classifier import Classifier
 from engines.runtime.manifest import Gate, Manifest
 
 LABELS = ["rot", "spot", "mould"]
@@ -53,4 +58,28 @@ def random_bundle(architecture, size=(160, 96)):
         fp32_nodes=fp32_nodes(graph, activations.peaks),
         gate=Gate(status="skipped"),
     )
+    return assemble(manifest, graph, Quantiser(graph, activations, manifest.fp32_nodes).graph())
+
+
+def random_classifier(architecture):
+    """One of the backbones or lddta, at a small size."""
+    torch.manual_seed(0)
+    model = Classifier(architecture, LABELS, max(least_side(architecture), 96))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            layer.weight.data.fill_(0.5)
+    with torch.no_grad():
+        images = torch.from_numpy(noise((model.imgsz,) * 2, 4)[:, 0]).permute(0, 3, 1, 2) / 255
+        model.network.head.weight /= model.train()(images).std()
+    return model.eval()
+
+
+@cache
+def random_classifier_bundle(architecture):
+    model = random_classifier(architecture)
+    manifest = describe(model, BuildOptions(architecture))
+    graph = export_classifier(model, manifest.input_size)
+    activations = Activations(graph, noise(manifest.input_size))
+    manifest.fp32_nodes, manifest.gate = fp32_nodes(graph, activations.peaks), Gate(status="skipped")
     return assemble(manifest, graph, Quantiser(graph, activations, manifest.fp32_nodes).graph())

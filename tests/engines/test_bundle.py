@@ -66,7 +66,7 @@ def test_damage_is_refused_or_harmless(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 2}, "upgrade"), ({"input_size": [99999, 32]}, "input_size")]
+    ("change", "message"), [({"format": 3}, "upgrade"), ({"input_size": [99999, 32]}, "input_size")]
 )
 def test_a_manifest_that_cannot_be_used_says_why(tmp_path, change, message):
     with zipfile.ZipFile(tmp_path / "m", "w") as archive:

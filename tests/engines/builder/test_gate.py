@@ -4,7 +4,8 @@ import numpy as np
 
 from calibration.dataset import Sample
 from calibration.scoring import Prediction, score
-from engines.builder.gate import Measurement, faults
+from engines.builder.gate import faults
+from engines.runtime.evaluate import Measurement
 
 BOX = np.array([[0.1, 0.1, 0.5, 0.5]], np.float32)
 
