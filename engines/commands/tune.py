@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--space", "KEY=RANGE", "LOW..HIGH, LOW..HIGH:log or A,B,C, in place of the paper's"
     )
     add_study_arguments(parser, "tune-RECIPE")
+    add("--report-only", action="store_true", help="report on the trials so far, and train nothing")
 
 
 def _plan(args: argparse.Namespace, recipe: BaseRecipe, skipped: set[str]) -> "Tuning":
@@ -69,6 +70,17 @@ def _plan(args: argparse.Namespace, recipe: BaseRecipe, skipped: set[str]) -> "T
     if not plan.factors and not plan.space:
         raise LeafscoutError("Nothing is left to search. Name keys of the recipe with --factor or --space")
     return plan
+
+
+def _hand_over(args: argparse.Namespace, out: Path, recipes: dict[str, BaseRecipe]) -> None:
+    command: list[object] = ["leafscout", "compare"]
+    for name, recipe in recipes.items():
+        command.append(path := out / f"{name}.yaml")
+        write_atomically(path, yaml.safe_dump(recipe.model_dump(), sort_keys=False).encode())
+    command += ["--data", args.data, *(f"--map={old}={new}" for old, new in args.map)]
+    command += ["--backgrounds", args.backgrounds] if args.backgrounds else []
+    command += ["--out", out / "check"]
+    log.info("To see whether its lead holds on the test split: %s", shlex.join(map(str, command)))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -100,10 +112,13 @@ def run(args: argparse.Namespace) -> int:
             "--space": {key: distribution_to_json(it) for key, it in plan.space.items()},
         }
         with open_ledger(args.storage, out, args.study or name) as ledger:
+            if args.report_only and not ledger.trials:
+                raise LeafscoutError(f"The study {ledger.name!r} has no trials. Leave out --report-only")
             ledger.agree(terms)
-            steps = sum(map(len, plan.factors.values()))
-            log.info("Searching in up to %d trials", 1 + steps + plan.samples * bool(plan.space))
-            Worker(ledger, plan, training, out, plan.pruner(), tidy=True).work()
+            if not args.report_only:
+                steps = sum(map(len, plan.factors.values()))
+                log.info("Searching in up to %d trials", 1 + steps + plan.samples * bool(plan.space))
+                Worker(ledger, plan, training, out, plan.pruner(), tidy=True).work()
             trials = ledger.trials
     about = {
         "recipe": as_text(path.stem),
@@ -113,11 +128,7 @@ def run(args: argparse.Namespace) -> int:
     report = tune_page.summarise(plan, trials, {**about, "method": args.method, "skipped": sorted(skipped)})
     page.publish(out, f"{about['recipe']}: search", report, tune_page.sections(report), args.json)
     if (best := best_of(trials)) is None:
-        raise LeafscoutError(f"Every trial failed. {out / 'report.html'} gives the causes")
-    write_atomically(
-        out / "best.yaml", yaml.safe_dump(plan.recipe(best).model_dump(), sort_keys=False).encode()
-    )
+        raise LeafscoutError(f"No trial has been completed. See {out / 'report.html'} for each one's state")
     log.info("The best recipe is %s, and its run is %s", out / "best.yaml", out / plan.folder(best))
-    again = ["leafscout", "compare", args.recipe, out / "best.yaml", "--data", args.data]
-    log.info("To see whether its lead holds on the test split: %s", shlex.join(map(str, again)))
+    _hand_over(args, out, {"baseline": recipe, "best": plan.recipe(best)})
     return 0

@@ -80,7 +80,7 @@ def _deployment(report: Report, entries: Sequence[Report]) -> Section:
             str(it["seed"]),
             it["precision"],
             number(it["scores"][report["metric"]]),
-            number(it["bytes"] / 1e6, ".2f"),
+            number(it["bytes"] / 1e6, ".3f"),
             *(number(it["latency_ms"][key], ".2f") for key in ("p50", "p95")),
         ]
         for entry in entries

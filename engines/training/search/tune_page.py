@@ -69,14 +69,14 @@ def summarise(plan: Tuning, trials: Sequence[FrozenTrial], about: Mapping[str, A
 
 def _table(rows: Sequence[Report]) -> list[list[str]]:
     scores = next((list(it["scores"]) for it in rows if it["scores"]), [])
-    head = ["trial", "stage", "state", *rows[0]["settings"], "epoch", *map(title_of, scores), "fitness"]
+    head = ["trial", "stage", "state", "fitness", *rows[0]["settings"], "epoch", *map(title_of, scores)]
     return [head] + [
         [
             *(str(it[key]) for key in ("number", "stage", "state")),
+            number(it["fitness"]),
             *map(show, it["settings"].values()),
             number(it["epoch"], "d"),
             *(number(it["scores"].get(key)) for key in scores),
-            number(it["fitness"]),
         ]
         for it in rows
     ]
