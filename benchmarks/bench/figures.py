@@ -44,6 +44,7 @@ FIGURES = (
     Figure("Findings per frame", lambda it: it.findings_per_frame),
     Figure("mAP50", lambda it: it.map50, 3),
     Figure("mAP50-95", lambda it: it.map50_95, 3, better="accurate"),
+    Figure("Accuracy", lambda it: it.accuracy, 3, better="accurate"),
     Figure("Power flat out, W", lambda it: it.heat.watts),
     Figure("Energy flat out, J a frame", lambda it: it.heat.joules_per_frame, 3, better="lower"),
     Figure("Power at pace, W", lambda it: it.paced_heat.watts),

@@ -9,29 +9,31 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
 
 from benchmarks.bench.race import race
-from benchmarks.bench.results import Run
+from benchmarks.bench.results import Result, Run
 from benchmarks.bench.sensors import Sensors
 from benchmarks.bench.start import measure_start
 from benchmarks.bench.subscriber import broker_name, capture_to_subscriber
 from calibration.arguments import dataset_from
-from calibration.dataset import Dataset
+from calibration.dataset import Dataset, Sample
 from calibration.errors import LeafscoutError
 from calibration.images import encode_jpeg
-from calibration.scoring import score
+from calibration.scoring import Scores
 from calibration.selection import choose_images
 from edge.demo.row import DrawnRow
 from edge.sources import open_source
 from edge.sources.source import OPEN_TIMEOUT_S
 from engines import Detector
+from engines.runtime import evaluate
 from engines.runtime.backend import choose_backend
 from engines.runtime.bundle import Bundle
-from engines.runtime.evaluate import SCORING_CONF, default_split, predict
+from engines.runtime.evaluate import SCORING_CONF, default_split
+from engines.runtime.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +87,23 @@ def _peers(
     }
 
 
+def _note_accuracy(result: Result, runner: Any, manifest: Manifest, samples: Sequence[Sample]) -> None:
+    if manifest.task == "classify":
+        result.accuracy = evaluate.measure(runner, samples).scores.headline
+    else:
+        scores = cast(Scores, evaluate.judge(manifest, samples, evaluate.predict(runner, samples)).scores)
+        result.map50, result.map50_95 = scores.map50, scores.map50_95
+
+
 def measure(args: argparse.Namespace) -> Run:
     bundle = Bundle.load(args.bundle)
     manifest, backend = bundle.manifest, choose_backend(args.backend)
+    if args.against and manifest.task == "classify":
+        raise LeafscoutError(
+            f"{manifest.name} is a classifier that Ultralytics cannot run: leave out --against"
+        )
     precisions = [args.precision] if args.precision else manifest.precisions[::-1]
-    dataset = dataset_from(args, manifest.labels) if args.data else None
+    dataset = dataset_from(args, manifest.labels, manifest.task) if args.data else None
     samples = dataset.split(args.split or default_split(dataset)) if dataset else []
     source, frames = _frames(args.source)
     size = frames[0].shape[1], frames[0].shape[0]
@@ -104,9 +118,7 @@ def measure(args: argparse.Namespace) -> Run:
             result.peer = result.name in peers
             if samples:
                 runners[result.name].conf = SCORING_CONF
-                thresholds = [manifest.threshold(label) for label in manifest.labels]
-                scores = score(samples, predict(runners[result.name], samples), manifest.labels, thresholds)
-                result.map50, result.map50_95 = scores.map50, scores.map50_95
+                _note_accuracy(result, runners[result.name], manifest, samples)
     log.info("Timing start-up, and the way to a subscriber")
     logging.disable(logging.INFO)
     try:

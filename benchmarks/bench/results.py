@@ -54,6 +54,8 @@ class Result(BaseModel):
     memory_mib: float | None = None
     map50: float | None = None
     map50_95: float | None = None
+    accuracy: float | None = None
+    """A classifier's, in place of mAP."""
 
 
 class Run(BaseModel):

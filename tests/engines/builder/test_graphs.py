@@ -22,7 +22,9 @@ def graph_of(architecture, precision):
 
 
 @pytest.mark.parametrize("architecture", ["yolo11n", "yolo11m", "yolov8n", "yolov8n-p2", "cafm-yolov8s"])
-def test_the_float_graph_decodes_to_what_torch_gives(architecture):
+def test_the_float_graph_decodes_to_what_torch_gives(architecture, monkeypatch):
+    # An untrained network magnifies the rounding, under which a small fault could then hide.
+    monkeypatch.setattr("engines.builder.export._shorten_weights", lambda graph: None)
     model, image = random_model(architecture), noise(SIZE)[0]
     with torch.no_grad():
         expected = model(torch.from_numpy(image[..., ::-1].copy()).permute(0, 3, 1, 2) / 255)[0][0].T.numpy()
@@ -31,6 +33,11 @@ def test_the_float_graph_decodes_to_what_torch_gives(architecture):
     corners, ends = found.xyxy[:, :2], found.xyxy[:, 2:]
     np.testing.assert_allclose(np.hstack([(corners + ends) / 2, ends - corners]), expected[:, :4], atol=0.1)
     np.testing.assert_allclose(found.scores, expected[:, 4:].max(axis=1), rtol=0.01)
+
+
+def test_a_cafm_yolov8n_bundle_is_under_15_mb(tmp_path):
+    random_bundle("cafm-yolov8n").save(tmp_path / "m")
+    assert (tmp_path / "m").stat().st_size < 15e6
 
 
 @pytest.mark.parametrize("architecture", ["yolo11n", "cafm-yolov8n"])
