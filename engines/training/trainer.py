@@ -55,13 +55,6 @@ def _ultralytics_settings(recipe: Recipe, hardware: Hardware, out: Path) -> dict
     }
 
 
-def best_epoch(history: Sequence[dict[str, float]]) -> dict[str, float] | None:
-    """The fittest of the validated epochs, and the latest of equals."""
-    return max(
-        (row for row in history[::-1] if "fitness" in row), key=lambda row: row["fitness"], default=None
-    )
-
-
 def turn(batch: dict[str, Any]) -> None:
     """Mirror a batch about its diagonal. With the two flips, this gives every right-angled turn."""
     batch["img"] = batch["img"].transpose(2, 3)
@@ -204,7 +197,7 @@ class Trainer(DetectionTrainer):
     def save_model(self) -> bool:
         self.state.update({name: part.state_dict() for name, part in self._parts().items()})
         self.state["ema_updates"] = self.ema.updates
-        if best_epoch(self.state["history"]) is self.state["history"][-1]:
+        if folder.best_epoch(self.state["history"]) is self.state["history"][-1]:
             self.state["best"] = deepcopy(self.state["ema"])
         if self.device.type == "cpu" or self.stop or time.monotonic() - self._saved > GPU_SAVES_EVERY_S:
             folder.save(self.out / "state.pt", self.state)
@@ -225,7 +218,7 @@ def publish(out: Path, recipe: Recipe, names: Sequence[str], state: dict[str, An
     model.names, model.nc = dict(enumerate(names)), len(names)
     for file, weights, row in (
         ("last.pt", state["ema"], state["history"][-1]),
-        ("best.pt", state.get("best"), best_epoch(state["history"])),
+        ("best.pt", state.get("best"), folder.best_epoch(state["history"])),
     ):
         if weights:
             model.load_state_dict(weights)

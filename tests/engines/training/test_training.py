@@ -13,10 +13,11 @@ from edge.main import main
 from engines.models.checkpoint import load_checkpoint, read_checkpoint
 from engines.training import folder
 from engines.training.data import read_backgrounds
+from engines.training.folder import best_epoch
 from engines.training.hardware import choose_hardware
 from engines.training.run import train
 from engines.training.teacher import Teacher
-from engines.training.trainer import best_epoch, turn
+from engines.training.trainer import turn
 from tests.conftest import LEAFSCOUT
 from tests.engines.training.conftest import COLOURS, TINY, tiny_recipe
 
