@@ -12,6 +12,7 @@ from calibration.errors import LeafscoutError
 from engines.runtime.bundle import Bundle
 from engines.runtime.head import Candidates
 from engines.runtime.tensorrt import staging
+from engines.runtime.tensorrt.copiers import Copiers
 from engines.runtime.tensorrt.pipeline import SLOTS
 from engines.runtime.tensorrt.worker import Job, Worker
 
@@ -65,8 +66,8 @@ class TensorRTBackend:
                 wait([previous.result])
             started = time.perf_counter()
             # A failed job is answered at once, though the GPU may still be reading its slot.
-            buffer = self._loaded.buffers[slot]
-            size = 0 if threads.worker.failure else staging.stage(buffer, frame, conf, self._input_size)
+            buffer, copy = self._loaded.buffers[slot], threads.copiers.take_rows
+            size = 0 if threads.worker.failure else staging.stage(buffer, frame, conf, self._input_size, copy)
             job = Job(slot, size, (time.perf_counter() - started) * 1e3)
             threads.worker.jobs.put(job)
             self._latest[slot], self._next_slot = job, (slot + 1) % SLOTS
@@ -82,7 +83,7 @@ class _Threads:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self.worker = worker
+        self.worker, self.copiers = worker, Copiers()
         # Held while a frame is copied in, so that pinned memory is never freed under a caller.
         self.turn = threading.Lock()
         self.stopped = False
@@ -106,6 +107,7 @@ class _Threads:
         self.worker.cancelled.set()
         with self.turn:
             self.stopped = True
+            self.copiers.close()
             self.worker.jobs.put(None)
             self.deliveries.put(None)
         # The garbage collector may call this on any thread, even on a worker that holds the set-up lock.

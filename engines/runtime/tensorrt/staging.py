@@ -5,6 +5,7 @@ So a third of a 1080p or 4K frame is copied and uploaded for a 640-pixel input, 
 holds any frame.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from engines.runtime.head import logit
 from engines.runtime.letterbox import Letterbox
+from engines.runtime.tensorrt.copiers import take_rows
 from engines.runtime.tensorrt.kernels import TAP, WEIGHT_ONE
 
 # The threshold comes first, padded to a tap's alignment.
@@ -65,7 +67,13 @@ def _select(frame_size: tuple[int, int], input_size: tuple[int, int]) -> _Select
     return _Selection(rows, columns, np.concatenate([across, down]).view(np.uint8))
 
 
-def stage(buffer: np.ndarray, frame: np.ndarray, conf: float, input_size: tuple[int, int]) -> int:
+def stage(
+    buffer: np.ndarray,
+    frame: np.ndarray,
+    conf: float,
+    input_size: tuple[int, int],
+    copy: Callable[[np.ndarray, np.ndarray, np.ndarray], None] = take_rows,
+) -> int:
     """Fill the start of a uint8 buffer of `capacity` bytes, and say how many were used."""
     height, width = frame.shape[:2]
     chosen = _select((width, height), input_size)
@@ -77,10 +85,10 @@ def stage(buffer: np.ndarray, frame: np.ndarray, conf: float, input_size: tuple[
     # In its default mode `take` writes to a temporary first, and it copies all of a strided source.
     if len(chosen.columns) < width:
         np.take(frame[chosen.rows], chosen.columns, axis=1, out=pixels, mode="clip")
+    elif frame.flags.c_contiguous:
+        copy(frame, chosen.rows, pixels)
     elif len(chosen.rows) == height:
         pixels[:] = frame
-    elif frame.flags.c_contiguous:
-        np.take(frame, chosen.rows, axis=0, out=pixels, mode="clip")
     else:
         pixels[:] = frame[chosen.rows]
     return end

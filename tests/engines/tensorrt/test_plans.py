@@ -13,7 +13,7 @@ from engines.builder.reference import Reference
 from engines.runtime.tensorrt import plan
 from engines.runtime.tensorrt.lowering import lower
 from engines.runtime.tensorrt.stack import load_rtx
-from tests.engines.bundles import noise, random_bundle
+from tests.engines.bundles import noise, random_bundle, random_classifier_bundle
 from tests.engines.tensorrt import tiny
 
 ARCHITECTURES = ["yolo11n", "yolo11m", "cafm-yolov8s"]
@@ -78,3 +78,14 @@ def test_a_build_can_be_cancelled(bundle):
 def test_whole_networks_pass_their_self_test_on_hardware(hardware, name, precision):
     with Detector(random_bundle(name), precision, backend="tensorrt") as detector:
         assert "no CUDA graph" not in detector.description
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize("name", ["lddta", "mobilenetv2_100"])
+def test_classifiers_pass_their_self_test_on_hardware(hardware, name, precision):
+    with Detector(random_classifier_bundle(name), precision, backend="tensorrt", conf=0) as detector:
+        found = detector(tiny.picture(1))
+    assert "no CUDA graph" not in detector.description
+    assert found.class_ids.tolist() == [found.probabilities.argmax()]
+    assert found.probabilities.sum() == pytest.approx(1)
