@@ -5,20 +5,34 @@ A subcommand is a module in the `leafscout.commands` entry-point group, with `ad
 """
 
 import argparse
+import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from importlib.metadata import distribution, entry_points
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import distribution
 
 from calibration.errors import LeafscoutError
 
 
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Spares the garbage collector from searching what imports make, all of which stays."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="leafscout", description="Crop-disease detection at the edge.")
-    parser.add_argument("--version", action="version", version=distribution("leafscout").version)
+    installed = distribution("leafscout")
+    parser.add_argument("--version", action="version", version=installed.version)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    commands = entry_points(group="leafscout.commands")
+    commands = installed.entry_points.select(group="leafscout.commands")
     for entry in [entry for entry in commands if entry.name in argv[:1]] or commands:
         module = entry.load()
         command = subparsers.add_parser(
@@ -37,7 +51,10 @@ def _log_to_stderr() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    args = _parser(argv).parse_args(argv)
+    # Or pydantic would read the metadata of every installed package, in search of plug-ins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    with quick_imports():
+        args = _parser(argv).parse_args(argv)
     _log_to_stderr()
     try:
         return args.run(args)

@@ -55,15 +55,25 @@ def _frames(spec: str | None) -> tuple[str, list[np.ndarray]]:
     return source.name, frames
 
 
+def require_same_weights(bundle: Bundle, weights: Path) -> None:
+    digest = hashlib.sha256(weights.read_bytes()).hexdigest()
+    if bundle.manifest.provenance.get("weights_sha256", digest) != digest:
+        raise LeafscoutError(
+            f"{weights} is not the checkpoint that {bundle.model_id} was built from "
+            f"({bundle.manifest.provenance.get('weights')}), so the race would not be fair"
+        )
+
+
+def calibration_photos(bundle: Bundle, dataset: Dataset) -> list[Path]:
+    """Those that the bundle's build chose, if this is its dataset."""
+    count = bundle.manifest.provenance.get("calibration_images", 128)
+    return [sample.image for sample in choose_images(dataset.split("train"), count)]
+
+
 def _peers(
     args: argparse.Namespace, bundle: Bundle, dataset: Dataset | None, frames: Sequence[np.ndarray], gpu: bool
 ) -> dict[str, Any]:
-    digest = hashlib.sha256(args.weights.read_bytes()).hexdigest()
-    if bundle.manifest.provenance.get("weights_sha256", digest) != digest:
-        raise LeafscoutError(
-            f"{args.weights} is not the checkpoint that {bundle.model_id} was built from "
-            f"({bundle.manifest.provenance.get('weights')}), so the race would not be fair"
-        )
+    require_same_weights(bundle, args.weights)
     try:
         from benchmarks.bench.peer import Peer, export_peer
     except ModuleNotFoundError as error:
@@ -73,8 +83,7 @@ def _peers(
     sizes = {"default": (max(ours), max(ours))} | ({"tuned": ours} if ours[0] != ours[1] else {})
     with tempfile.TemporaryDirectory(prefix="leafscout-bench-") as folder:
         if dataset is not None and "train" in dataset.splits:
-            count = bundle.manifest.provenance.get("calibration_images", 128)
-            photos = [sample.image for sample in choose_images(dataset.split("train"), count)]
+            photos = calibration_photos(bundle, dataset)
         else:
             photos = [Path(folder) / f"{index}.jpg" for index in range(len(frames))]
             for photo, frame in zip(photos, frames, strict=True):

@@ -33,17 +33,16 @@ def _requantised(
 
 
 def _tuned(model: onnx.ModelProto) -> onnx.ModelProto:
-    model = to_unsigned(model)
     # These rest on how OpenVINO fuses layers for x86.
     return with_late_upsampling(with_quick_silu(model)) if platform.machine() == "x86_64" else model
 
 
 def lower(graph: bytes) -> list[bytes]:
     """The trunk, then a box branch for each level. Features and bins are channels-last."""
-    model = onnx.shape_inference.infer_shapes(_tuned(onnx.load_from_string(graph)))
+    model = onnx.shape_inference.infer_shapes(to_unsigned(onnx.load_from_string(graph)))
     wiring = Wiring(model)
     if BOX_BINS not in wiring.producer:  # A classifier.
-        return [model.SerializeToString()]
+        return [_tuned(model).SerializeToString()]
     types = {info.name: info.type.tensor_type for info in model.graph.value_info}
     trunk = wiring.upstream([LOGITS])
     in_trunk = {name for node in trunk for name in node.output}
@@ -74,4 +73,5 @@ def lower(graph: bytes) -> list[bytes]:
         )
         result = make_tensor_value_info(BOX_BINS, onnx.TensorProto.FLOAT, None)
         branches.append(rebuild(model, nodes, constants, inputs=[window], outputs=[result]))
-    return [part.SerializeToString() for part in (rebuild(model, trunk, outputs=outputs), *branches)]
+    parts = [_tuned(rebuild(model, trunk, outputs=outputs)), *branches]
+    return [part.SerializeToString() for part in parts]

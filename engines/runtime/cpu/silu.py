@@ -72,7 +72,7 @@ def with_quick_silu(model: onnx.ModelProto) -> onnx.ModelProto:
             op.nodes.append(node)
             continue
         top, step, zero_point = (float(wiring.value(it)) for it in (clip.input[2], *node.input[1:]))
-        (dequantise,) = wiring.consumers[node.output[0]]
+        dequantise = wiring.consumers[node.output[0]][0]
         if [it.op_type for it in wiring.consumers[dequantise.output[0]]] == ["Add"]:
             # A residual sum joins the same loop, and is rounded itself.
             op.nodes.append(make_node("Identity", [_silu(op, x, top, 1)], dequantise.output))
