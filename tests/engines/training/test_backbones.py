@@ -1,4 +1,4 @@
-"""From a training step to a real TensorRT engine. LEAFSCOUT_BACKBONES=all takes every network, and INT8 too."""
+"""From a training step to a TensorRT engine. LEAFSCOUT_BACKBONES=all takes every network, and INT8 too."""
 
 import os
 
