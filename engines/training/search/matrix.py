@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from calibration.errors import LeafscoutError
 from calibration.files import as_text
 from engines.training.base import BaseRecipe
-from engines.training.recipe import find_recipe, load_recipe
+from engines.training.recipe import KINDS, MODELS, find_recipe, load_recipe
 from engines.training.search.ledger import Proposal
 from engines.training.search.settings import changed, essence, has_effect, show
 
@@ -36,9 +36,9 @@ class Entry:
 
 
 def _variant(path: Path, settings: Mapping[str, str], varied: Sequence[str]) -> Entry:
-    kind = type(load_recipe(path, {key: settings[key] for key in settings if key == "model"}))
-    own = {key: value for key, value in settings.items() if key in kind.model_fields}
-    recipe = load_recipe(path, own)
+    model = settings.get("model") or load_recipe(path).model
+    keys = KINDS[MODELS[model]].model_fields if model in MODELS else settings
+    recipe = load_recipe(path, {key: value for key, value in settings.items() if key in keys})
     shown = [f"{key}={show(essence(recipe)[key])}" for key in varied if has_effect(recipe, key)]
     return Entry(" ".join([as_text(path.stem), *shown]), recipe)
 
@@ -56,9 +56,8 @@ def entries(names: Sequence[str], fixed: Mapping[str, str], axes: Mapping[str, S
     found: dict[str, Entry] = {}
     for name, values in product(names, product(*axes.values())):
         entry = _variant(find_recipe(name), {**fixed, **dict(zip(axes, values, strict=True))}, list(axes))
-        if found.setdefault(entry.folder, entry).recipe != entry.recipe and (
-            essence(found[entry.folder].recipe) != essence(entry.recipe) or "weights" in axes
-        ):
+        first = found.setdefault(entry.folder, entry).recipe
+        if any(has_effect(first, key) and value != getattr(entry.recipe, key, None) for key, value in first):
             raise LeafscoutError(f"Two different entries would be called {entry.name!r}. Rename one's file")
     recipes = [entry.recipe for entry in found.values()]
     if len({recipe.task for recipe in recipes}) > 1:

@@ -122,14 +122,17 @@ class Bench:
         return None
 
     def _deploy(self, trial: FrozenTrial) -> Bundle:
+        from engines.builder.build import GateError
+
         if self.precision in (None, "int8"):
             try:
                 return self._build(trial)[0]
-            except LeafscoutError as error:
-                log.warning(
-                    "%s stays in FP16: %s", trial.user_attrs["cell"], str(error).splitlines()[0].rstrip(":")
-                )
-        return self._build(trial, precisions=("fp32",) if self.precision == "fp32" else ("fp16",))[0]
+            except LeafscoutError as error:  # The gate also refuses to judge a model that finds nothing.
+                cause = str(error).splitlines()[0].partition(". ")[0].rstrip(":")
+                log.warning("%s stays in FP16: %s", trial.user_attrs["cell"], cause)
+                if isinstance(error, GateError):
+                    return error.fallback.bundle
+        return self._build(trial, precisions=(self.precision if self.precision == "fp32" else "fp16",))[0]
 
     def deployed(self, trial: FrozenTrial) -> Mapping[str, Any]:
         """Latency is this machine's, now: one frame at a time, from the photo's pixels to the result."""

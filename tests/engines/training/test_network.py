@@ -4,6 +4,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
+from ultralytics.nn.tasks import yaml_model_load
+from ultralytics.utils.downloads import GITHUB_ASSETS_NAMES
 from ultralytics.utils.torch_utils import get_flops
 
 from calibration.errors import LeafscoutError
@@ -84,3 +86,20 @@ def test_coco_weights_are_downloaded_once_and_only_when_asked_for(release, stock
 def test_a_failed_download_says_what_to_do(release):
     with pytest.raises(LeafscoutError, match=r"404.*--weights FILE"):
         network.find_start_weights(tiny_recipe(weights="coco", size="s"))
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "file"),
+    [
+        ("yolov3", "yolov3", "yolov3u.pt"),
+        ("yolov5", "yolov5m", "yolov5mu.pt"),
+        ("yolov9", "yolov9m", "yolov9m.pt"),
+    ],
+)
+def test_older_yolos_go_by_ultralytics_names(release, model, layout, file):
+    recipe = tiny_recipe(model=model, size="m", p2=False, cafm=False, weights="coco")
+    assert file in GITHUB_ASSETS_NAMES
+    assert yaml_model_load(f"{network.layout_name(recipe)}.yaml")["yaml_file"] == f"{layout}.yaml"
+    with pytest.raises(LeafscoutError, match="404"):
+        network.find_start_weights(recipe)
+    assert release == [f"/{file}"]
