@@ -4,7 +4,9 @@ import contextlib
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,6 +18,7 @@ from calibration.errors import LeafscoutError
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"})
 MAX_PIXELS = 120_000_000
 MAX_BYTES = 1 << 30
+_READERS, _READ_AHEAD_BYTES = 4, 160 << 20
 _LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"})
 _JPEG_END = b"\xff\xd9"
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # cv2.flip's code for each EXIF orientation.
@@ -102,6 +105,21 @@ def read_image(path: Path, *, min_side: int | None = None) -> np.ndarray:
     if orientation > 4:
         image = cv2.transpose(image)
     return cv2.flip(image, _FLIPS[orientation]) if orientation in _FLIPS else image
+
+
+def read_ahead(paths: Iterable[Path]) -> Iterator[Future[np.ndarray]]:
+    """`read_image` of each in order, on several cores: a large photo takes longer to decode than to infer."""
+    readers, room = min(os.cpu_count() or 1, _READERS), 1
+    waiting: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(readers, thread_name_prefix="decode") as pool:
+        for path in paths:
+            waiting.append(pool.submit(read_image, path))
+            while len(waiting) >= room:
+                if waiting[0].exception() is None:
+                    room = 1 + min(readers, _READ_AHEAD_BYTES // waiting[0].result().nbytes)
+                yield waiting.popleft()
+        while waiting:
+            yield waiting.popleft()
 
 
 def _inspect(path: Path) -> tuple[Header, str, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from calibration.errors import LeafscoutError
-from calibration.images import IMAGE_SUFFIXES, list_images, read_image
+from calibration.images import IMAGE_SUFFIXES, list_images, read_ahead
 from edge.frame import Frame
 from edge.sources.source import FileSource
 
@@ -25,9 +25,9 @@ def open_photos(path: Path) -> FileSource:
 def _frames(paths: list[Path]) -> Iterator[Frame]:
     """One bad photo does not cost the others their results."""
     faults = []
-    for index, path in enumerate(paths):
+    for index, (path, decoded) in enumerate(zip(paths, read_ahead(paths), strict=True)):
         try:
-            image = read_image(path)
+            image = decoded.result()
         except (LeafscoutError, OSError) as error:
             if len(paths) == 1:
                 raise LeafscoutError(str(error)) from None

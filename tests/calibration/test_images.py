@@ -7,7 +7,7 @@ import pytest
 
 from calibration.drawing import contact_sheet, draw_boxes
 from calibration.errors import LeafscoutError
-from calibration.images import list_images, read_header, read_image
+from calibration.images import list_images, read_ahead, read_header, read_image
 from calibration.selection import choose_images
 from tests.calibration.samples import BOX, picture, sample, save, write
 
@@ -91,3 +91,21 @@ def test_a_contact_sheet_holds_every_picture():
     images = [np.full((30, 900, 3), shade, np.uint8) for shade in shades]
     sheet = contact_sheet(images, ["a\nb", "long " * 50, "\udcff"], columns=2, side=90)
     assert all((sheet == shade).all(2).sum() >= 90 * 3 for shade in shades)
+
+
+@pytest.mark.parametrize(("budget", "most_ahead"), [(1 << 20, 5), (1, 1)])
+def test_reading_ahead_keeps_the_order_and_each_photos_own_fault(tmp_path, monkeypatch, budget, most_ahead):
+    monkeypatch.setattr("calibration.images._READ_AHEAD_BYTES", budget)
+    paths = [tmp_path / f"{index}.png" for index in range(12)]
+    for index, path in enumerate(paths):
+        path.write_bytes(
+            cv2.imencode(".png", np.full((8, 8, 3), index, np.uint8))[1][: 9 if index == 5 else None]
+        )
+    asked = []
+    for index, decoded in enumerate(read_ahead(asked.append(path) or path for path in paths)):
+        assert len(asked) - index <= most_ahead
+        if index == 5:
+            assert "5.png" in str(decoded.exception())
+        else:
+            assert decoded.result()[0, 0, 0] == index
+    assert index == 11

@@ -6,16 +6,21 @@ about a tenth of a usual INT8 step. OpenVINO fuses the operations below into one
 costs as much as an operation, so they are arranged to need few.
 """
 
+import math
+
 import numpy as np
 import onnx
 from onnx.helper import make_node
 
+from engines.runtime.cpu.shapes import shapes
 from engines.runtime.graph import Wiring, rebuild
 
 _A, _B = 0.92703, 0.08022
 _BUMP_ENDS = _A / _B
 # Finer steps would show the error, and could take a level below zero.
 _FINEST_STEP = 0.02
+# Each rewritten layer takes 2 ms longer to load, which a smaller one would be slow to earn back.
+_LEAST_VALUES = 30_000
 # Scaled by this, the input gives twice the bump with no further factor.
 _SCALE = _B * 2 ** (1 / 8)
 
@@ -65,10 +70,11 @@ def _convolved(wiring: Wiring, name: str) -> str | None:
 def with_quick_silu(model: onnx.ModelProto) -> onnx.ModelProto:
     """Takes what `to_unsigned` gives, and edits its nodes in place."""
     wiring, op = Wiring(model), _Writer()
+    large = {name for name, shape in shapes(model).items() if math.prod(shape) >= _LEAST_VALUES}
     for node in wiring.nodes:
         clip = wiring.made_by(node.input[0], "Clip") if node.op_type == "QuantizeLinear" else None
         x = clip and len(wiring.consumers[clip.input[0]]) == 1 and _convolved(wiring, clip.input[0])
-        if not (clip and x and wiring.value(node.input[1]) >= _FINEST_STEP):
+        if not (clip and x and x in large and wiring.value(node.input[1]) >= _FINEST_STEP):
             op.nodes.append(node)
             continue
         top, step, zero_point = (float(wiring.value(it)) for it in (clip.input[2], *node.input[1:]))

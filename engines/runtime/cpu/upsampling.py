@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
+from engines.runtime.cpu.shapes import shapes
 from engines.runtime.graph import Wiring, attribute, rebuild
 
 
@@ -21,9 +22,7 @@ def _enlargement(wiring: Wiring, conv: onnx.NodeProto) -> tuple[onnx.NodeProto, 
 
 def with_late_upsampling(model: onnx.ModelProto) -> onnx.ModelProto:
     """Takes what `to_unsigned` gives."""
-    model = onnx.shape_inference.infer_shapes(model)
-    shapes = {info.name: info.type.tensor_type.shape for info in model.graph.value_info}
-    wiring = Wiring(model)
+    wiring, shape_of = Wiring(model), shapes(model)
     nodes: list[onnx.NodeProto] = []
     constants: dict[str, np.ndarray] = {}
     for node in wiring.nodes:
@@ -32,7 +31,7 @@ def with_late_upsampling(model: onnx.ModelProto) -> onnx.ModelProto:
             continue
         (resize, fine), name = found, node.output[0]
         levels, *scaling = wiring.producer[node.input[1]].input
-        halves = np.split(wiring.value(levels), [shapes[resize.input[0]].dim[1].dim_value], axis=1)
+        halves = np.split(wiring.value(levels), [shape_of[resize.input[0]][1]], axis=1)
         for part, half in zip(("coarse", "fine"), halves, strict=True):
             constants[f"{name}/{part}/q"] = half
             nodes.append(
