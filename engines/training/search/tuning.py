@@ -68,7 +68,8 @@ class Tuning:
         if not trials:
             return Proposal({"stage": BASELINE, "settings": {}})
         tried = [essence(self.recipe(trial)) for trial in trials]
-        stages, kept = [BASELINE], {}
+        stages = [BASELINE]
+        kept: dict[str, Any] = {}
         for key, levels in self.factors.items():
             for level in levels:
                 if self._is_new(settings := {**kept, key: level}, tried):

@@ -1,5 +1,6 @@
 """Claim a trial, train it and record it, until the plan is done."""
 
+import fcntl
 import gc
 import logging
 import os
@@ -52,10 +53,15 @@ class Training:
         # Only now, so that a machine that only measures never loads torch.
         import torch
 
+        from engines.training.folder import MARKER
         from engines.training.hardware import choose_hardware
         from engines.training.run import train
 
         hardware = choose_hardware(self.device, self.threads, getattr(recipe, "bfloat16", False))
+        if (out / MARKER).exists():
+            # A killed worker's data loaders outlive it by some seconds, and hold its folder until then.
+            with (out / MARKER).open("a") as marker:
+                fcntl.flock(marker, fcntl.LOCK_EX)
         gc.collect()
         torch.cuda.empty_cache()
         try:
