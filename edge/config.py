@@ -34,6 +34,11 @@ class ModelSettings(Section):
     """`auto` is TensorRT wherever there is an NVIDIA GPU."""
 
 
+class WatchSettings(ModelSettings):
+    second_opinion: str | None = Field(default=None, min_length=1)
+    """A classifier's bundle, which judges the box of each of this model's alerts."""
+
+
 class CameraSettings(Section):
     source: Text = Field(min_length=1, repr=False)
     """A camera, a video, a photo or a folder. It may hold a password, so it is never shown."""
@@ -82,9 +87,13 @@ class Config(Section):
     """The time between status messages. A change of state is sent at once."""
     hang_s: float = Field(default=30.0, ge=0.1, le=3600)
     """How long the back end may give no result before the process ends."""
+    second_opinion: str | None = Field(default=None, min_length=1)
+    """A classifier's bundle, for every model that names no second opinion of its own."""
+    severity: bool = False
+    """Give each alert the diseased share of its leaf."""
     cameras: dict[Name, CameraSettings] = Field(default_factory=dict, max_length=MAX_CAMERAS)
-    models: dict[Name, ModelSettings] = Field(
-        default={"model": ModelSettings(bundle=DEFAULT_MODEL)}, min_length=1
+    models: dict[Name, WatchSettings] = Field(
+        default={"model": WatchSettings(bundle=DEFAULT_MODEL)}, min_length=1
     )
     mqtt: MqttSettings = MqttSettings()
     outbox: OutboxSettings = OutboxSettings()

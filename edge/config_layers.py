@@ -29,6 +29,7 @@ PREFIX = "LEAFSCOUT_"
 MAX_FILE_BYTES = 1 << 20
 SHORTHANDS = ("source", "model", "broker")
 _NAMED = ("cameras", "models")
+_BUNDLES = (("models", "NAME", "bundle"), ("models", "NAME", "second_opinion"), ("second_opinion",))
 _READ_ELSEWHERE = ("config", "cache_dir")
 # What other programs call these. Each is also a key of another table, which would be the wrong advice.
 _HABITS = {
@@ -195,7 +196,7 @@ class _Merged:
         is_path = (
             self._is_path(key)
             or (general == ("cameras", "NAME", "source") and is_file(value))
-            or (general == ("models", "NAME", "bundle") and value not in (p.stem for p in SHIPPED.iterdir()))
+            or (general in _BUNDLES and value not in (p.stem for p in SHIPPED.iterdir()))
         )
         if not is_path:
             return value

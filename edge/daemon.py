@@ -13,7 +13,7 @@ from edge.config import Config
 from edge.fleet.agent import Agent
 from edge.fleet.messages import FleetStatus
 from edge.fleet.roster import Roster
-from edge.model import read_models
+from edge.model import advisers, read_models
 from edge.mqtt.uplink import Uplink
 from edge.notify import notify
 from edge.pipeline import Pipeline
@@ -43,6 +43,7 @@ class Daemon:
             raise LeafscoutError(NO_SOURCE)
         self.config = config
         self.models = read_models(config)
+        self._advisers = advisers(self.models.values())
         self.cameras: list[Camera] = []
         self._sources = sources or {}
         self._clock = WallClock()
@@ -80,6 +81,7 @@ class Daemon:
         return (
             self._worker.is_alive()
             or self._installing
+            or any(adviser.busy for adviser in self._advisers)
             or any(camera.source.reading for camera in self.cameras)
         )
 
@@ -119,7 +121,7 @@ class Daemon:
             Uplink(config.mqtt, config.outbox, config.device_id, config.state_dir)
         )
         self._locator = stack.enter_context(Locator(config.position, config.state_dir))
-        self._pipeline = Pipeline(self.cameras, self._uplink, self._locator, self._clock)
+        self._pipeline = Pipeline(self.cameras, self._uplink, self._locator, self._clock, config.severity)
         self._roster = Roster(config, self.models)
         self._agent = stack.enter_context(Agent(config, self._roster, self._uplink, self._pipeline))
         if config.metrics.port:
@@ -135,12 +137,16 @@ class Daemon:
             self._agent.restore()
             for model in self.models.values():
                 model.load()
+            for adviser in self._advisers:
+                adviser.load()
             self._pipeline.run(self._stop)
             self._pipeline.settle()
             self._draining = True
             self._uplink.drain(BROKER_AWAY_S, self._stop)
             for model in self.models.values():
                 model.close()
+            for adviser in self._advisers:
+                adviser.close()
         except BaseException as error:
             self._failure = error
 
@@ -162,6 +168,7 @@ class Daemon:
     def _wind_down(self) -> None:
         notify(STOPPING=1)
         self._stop.set()
+        self._pipeline.opinions_until_s = time.monotonic() + STOP_S / 2
         self._pipeline.wake.set()
         if self._pipeline.progress_s is not None:
             self._worker.join(STOP_S)
@@ -210,6 +217,7 @@ class Daemon:
         problems += filter(
             None, (self._uplink.health().problem, self._locator.health().problem, self._roster.problem)
         )
+        problems += filter(None, (adviser.problem for adviser in self._advisers))
         state = overall((state for state, _ in conditions.values()), bool(problems))
         return state, problems[0] if problems else None
 

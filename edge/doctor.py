@@ -14,10 +14,11 @@ import numpy as np
 
 from calibration.errors import LeafscoutError
 from edge import clock
+from edge.adviser import Adviser
 from edge.config import CameraSettings, Config
 from edge.daemon import NO_SOURCE
 from edge.fleet.roster import Roster
-from edge.model import Model, read_models
+from edge.model import Model, advisers, read_models
 from edge.mqtt.uplink import round_trip
 from edge.position.locator import Locator
 from edge.sight import ADVICE, CHECK_S, Sight
@@ -52,6 +53,8 @@ def examine(config: Config) -> Iterator[Result]:
     fleet = _attempt("fleet", partial(_fleet, config, models))
     for name, model in models.items():
         yield _attempt(_title("model", name), partial(_model, model))
+    for adviser in advisers(models.values()):
+        yield _attempt("opinion", partial(_opinion, adviser))
     yield _attempt("gpu", partial(_gpu, config, models))
     yield _attempt("position", partial(_position, config))
     yield _attempt("clock", _clock)
@@ -104,6 +107,15 @@ def _model(model: Model) -> str:
         detector.submit(frame).result()
         took_ms = (time.perf_counter() - started_s) * 1e3
     return f"{detector.description}: self-test passed, {took_ms:.0f} ms a frame"
+
+
+def _opinion(adviser: Adviser) -> str:
+    with closing(adviser):
+        adviser.load()
+    status = adviser.status()
+    if status.problem:
+        raise LeafscoutError(status.problem)
+    return f"{status.description}: self-test passed"
 
 
 def _fleet(config: Config, models: dict[str, Model]) -> str:

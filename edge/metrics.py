@@ -34,6 +34,9 @@ def _samples(status: Status) -> Iterator[Sample]:
     for name, model in status.models.items():
         for stage, ms in model.timing_ms.items():
             yield "stage_seconds", {"model": name, "stage": stage}, ms / 1e3
+        if model.second_opinion:
+            yield "opinions_given_total", {"model": name}, model.second_opinion.given
+            yield "opinions_missed_total", {"model": name}, model.second_opinion.missed
 
 
 class _StatusCollector(Collector):

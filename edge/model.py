@@ -1,8 +1,11 @@
 """One configured model: its bundle, the scouting settings that concern it, and its detector."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from calibration.errors import LeafscoutError
+from edge.adviser import Adviser
 from edge.config import Config, ModelSettings
 from edge.scouting.scout import Scout
 from edge.scouting.settings import ScoutingSettings
@@ -24,6 +27,8 @@ class Model:
     """Low enough for both the scouts and the `detections` topic."""
     detector: Detector | None = None
     timing_ms: dict[str, float] = field(default_factory=dict)
+    adviser: Adviser | None = None
+    """Models may share one, and it outlasts a change of bundle, so `load` and `close` leave it alone."""
 
     def load(self) -> Detector:
         """The first call may take minutes, if an engine has to be built."""
@@ -65,14 +70,16 @@ class Model:
         self.timing_ms = {stage: smoothed(self.timing_ms.get(stage), ms) for stage, ms in timing_ms.items()}
 
     def status(self) -> ModelStatus:
+        opinion = self.adviser.status() if self.adviser else None
         if self.detector is None:
-            return ModelStatus(model=self.bundle.model_id)
+            return ModelStatus(model=self.bundle.model_id, second_opinion=opinion)
         return ModelStatus(
             model=self.bundle.model_id,
             backend=self.detector.backend,
             precision=self.detector.precision,
             description=self.detector.description,
             timing_ms={stage: round(ms, 2) for stage, ms in self.timing_ms.items()},
+            second_opinion=opinion,
         )
 
 
@@ -88,7 +95,23 @@ def read_models(config: Config) -> dict[str, Model]:
                 f"choose from {', '.join(map(repr, every_label))}"
             )
     used = {name for camera in config.cameras for name in config.models_of(camera)} or set(bundles)
-    return {name: _model(config.models[name], it, scouting) for name, it in bundles.items() if name in used}
+    models = {name: _model(config.models[name], it, scouting) for name, it in bundles.items() if name in used}
+    adviser = cache(_adviser)
+    for name, model in models.items():
+        if bundle := config.models[name].second_opinion or config.second_opinion:
+            model.adviser = adviser(bundle, model.settings.backend)
+    return models
+
+
+def advisers(models: Iterable[Model]) -> list[Adviser]:
+    return list(dict.fromkeys(model.adviser for model in models if model.adviser))
+
+
+def _adviser(bundle: str, backend: str) -> Adviser:
+    try:
+        return Adviser(Bundle.load(bundle), backend)
+    except LeafscoutError as error:
+        raise LeafscoutError(f"second_opinion: {error}") from None
 
 
 def _model(settings: ModelSettings, bundle: Bundle, scouting: ScoutingSettings) -> Model:

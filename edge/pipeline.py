@@ -1,10 +1,12 @@
 """The loop that takes frames from every camera, through the models, to alerts."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from edge.camera import Camera, Lane
 from edge.clock import WallClock
 from edge.frame import Frame
 from edge.model import smoothed
-from edge.mqtt.messages import Alert, AlertDraft
+from edge.mqtt.messages import Alert, AlertDraft, Opinion
 from edge.mqtt.uplink import Uplink
 from edge.position.locator import Locator
 from edge.scouting.finding import Finding
@@ -21,8 +23,11 @@ from edge.scouting.pacer import Look
 from edge.sight import ADVICE, has_surroundings, is_blank
 from edge.window import Window
 from engines.runtime.detections import Detections
+from engines.runtime.severity import severity
 
 IDLE_S = 0.1
+LIVE_OPINIONS_S, FILE_OPINION_S = 1.0, 3.0
+"""The wait for second opinions: on all of a camera's frame, which is unwatched meanwhile, or on one alert."""
 
 
 class _Job(NamedTuple):
@@ -35,9 +40,19 @@ class _Job(NamedTuple):
 class Pipeline:
     """Runs on one thread. It never waits on a camera or the broker, so only a back end can hold it up."""
 
-    def __init__(self, cameras: Sequence[Camera], uplink: Uplink, locator: Locator, clock: WallClock) -> None:
+    def __init__(
+        self,
+        cameras: Sequence[Camera],
+        uplink: Uplink,
+        locator: Locator,
+        clock: WallClock,
+        severity: bool = False,
+    ) -> None:
         self.progress_s: float | None = None
         """When it last had a result, or had none to wait for. None before it runs."""
+        self.opinions_until_s = math.inf
+        """No second opinion is waited for beyond this, so that the daemon stops in time."""
+        self._severity = severity
         self.wake = threading.Event()
         self.running = self.paused = False
         self.on_view: Callable[[str, Frame, datetime, list[dict[str, Any]]], None] = lambda *_: None
@@ -170,6 +185,7 @@ class Pipeline:
                 self._alert(camera, lane, lane.scout.finish())
 
     def _alert(self, camera: Camera, lane: Lane, findings: list[Finding]) -> None:
+        began_s = time.monotonic()
         for finding in findings:
             frame = finding.frame
             position = self._locator.locate(frame, finding.xyxy, camera.mount)
@@ -189,10 +205,21 @@ class Pipeline:
                 sightings=finding.sightings,
                 model=lane.model.bundle.model_id,
                 position=position,
+                severity=severity(frame.image, finding.label, finding.xyxy) if self._severity else None,
+                second_opinion=self._opinion(lane, finding, began_s),
             )
             photo = finding.photo()
             self.on_alert(self._uplink.alert(draft, photo), photo)
             camera.alerts += 1
+
+    def _opinion(self, lane: Lane, finding: Finding, began_s: float) -> Opinion | None:
+        if lane.model.adviser is None:
+            return None
+        live = any(camera.source.live for camera in self._cameras)
+        deadline_s = began_s + LIVE_OPINIONS_S if live else time.monotonic() + FILE_OPINION_S
+        opinion = lane.model.adviser.ask(finding, min(deadline_s, self.opinions_until_s))
+        self.progress_s = time.monotonic()  # A photo with many findings is no hang.
+        return Opinion(**asdict(opinion)) if opinion else None
 
 
 def _origin(camera: Camera, frame: Frame) -> str:

@@ -39,6 +39,16 @@ class CameraStatus(Message):
     """From capture to result, lately."""
 
 
+class OpinionStatus(Message):
+    model: Text
+    description: Text | None = None
+    """None until it has loaded."""
+    given: int = 0
+    missed: int = 0
+    """Alerts that went out without an opinion."""
+    problem: Text | None = None
+
+
 class ModelStatus(Message):
     model: Text
     backend: str | None = None
@@ -47,6 +57,7 @@ class ModelStatus(Message):
     description: Text | None = None
     timing_ms: dict[str, float] = {}  # noqa: RUF012  Pydantic copies it.
     """The three stages, lately."""
+    second_opinion: OpinionStatus | None = None
 
 
 class Status(Message):

@@ -18,6 +18,7 @@ import numpy as np
 
 from calibration.arguments import count
 from edge.detect.inputs import Inputs, Item
+from edge.detect.remarks import Remarks, in_words, remarker
 from edge.detect.saving import Saver
 from engines import Detections, Detector
 from engines.runtime.arguments import add_model_arguments
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto tiles 6 megapixels and more, unless a close-up",
     )
+    add("--second-opinion", metavar="BUNDLE", help="a classifier that judges each box as well")
+    add("--severity", action="store_true", help="give each box the diseased share of its leaf")
     add("--max-frames", metavar="N", type=count, help="stop each input after this many frames")
     add("--json", action="store_true", help="print one JSON line for each frame")
     add("--save", metavar="DIR", type=Path, help="write annotated photos and videos to this folder")
@@ -56,14 +59,16 @@ def run(args: argparse.Namespace) -> int:
         detector = stack.enter_context(
             Detector(args.bundle, args.precision, backend=args.backend, conf=args.conf)
         )
+        remark = stack.enter_context(remarker(args.second_opinion, args.backend, args.severity))
         tally = _Tally()
         interrupted = False
         try:
             for item, found in _infer(TiledDetector(detector, args.tile), inputs):
+                remarks = remark(item.frame.image, found)
                 if saver:
-                    saver.add(item, found)
+                    saver.add(item, found, remarks)
                 tally.add(found)
-                _print(item, found, args.json)
+                _print(item, found, remarks, args.json)
         except KeyboardInterrupt:
             interrupted = True
     log.info("%s", tally.summary(f"{detector.backend}, {detector.precision}"))
@@ -89,17 +94,22 @@ def _infer(detector: TiledDetector, items: Iterable[Item]) -> Iterator[tuple[Ite
         yield waiting.popleft(), found
 
 
-def _print(item: Item, found: Detections, as_json: bool) -> None:
+def _print(item: Item, found: Detections, remarks: Remarks, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(found.as_record(item.name, item.index)), flush=True)
+        record = found.as_record(item.name, item.index)
+        record["detections"] = [row | more for row, more in zip(record["detections"], remarks, strict=True)]
+        print(json.dumps(record), flush=True)
         return
     is_photo = item.frame.photo is not None
     if not is_photo and not len(found):
         return
     lines = [item.name if is_photo else f"{item.name}, frame {item.index}"]
     width = max(map(len, found.names))
-    for label, score, (x1, y1, x2, y2) in zip(found.labels, found.scores, found.xyxy, strict=True):
-        lines.append(f"  {label:<{width}}  {score:.2f}  at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}")
+    for label, score, (x1, y1, x2, y2), more in zip(
+        found.labels, found.scores, found.xyxy, remarks, strict=True
+    ):
+        place = f"at {x1:.0f},{y1:.0f} to {x2:.0f},{y2:.0f}"
+        lines.append(f"  {label:<{width}}  {score:.2f}  {place}{in_words(more)}")
     if not len(found):
         lines.append("  nothing found")
     # A file's name may hold control characters, or bytes that are not text.

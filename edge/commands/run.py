@@ -9,6 +9,7 @@ import traceback
 
 from calibration.errors import LeafscoutError
 from edge.commands.options import add_config_arguments, config_from
+from edge.main import quick_imports
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Until the daemon runs there is nothing to save.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    config = config_from(args)
-    from edge.daemon import Daemon
+    with quick_imports():
+        config = config_from(args)
+        from edge.daemon import Daemon
 
     daemon = Daemon(config)
     # Under nohup a hang-up is ignored, and must stay so.

@@ -16,6 +16,7 @@ from calibration.errors import LeafscoutError
 from calibration.files import prepare_folder
 from calibration.images import encode_jpeg
 from edge.detect.inputs import Item
+from edge.detect.remarks import Remarks, in_words
 from edge.sources import Source, is_file
 from engines import Detections
 
@@ -39,8 +40,8 @@ class Saver:
         self._worker = ThreadPoolExecutor(1, "save")
         self._waiting: deque[Future[None]] = deque()
 
-    def add(self, item: Item, found: Detections) -> None:
-        self._waiting.append(self._worker.submit(self._save, item, found))
+    def add(self, item: Item, found: Detections, remarks: Remarks) -> None:
+        self._waiting.append(self._worker.submit(self._save, item, found, remarks))
         if len(self._waiting) > MAX_WAITING:
             self._waiting.popleft().result()
 
@@ -50,8 +51,9 @@ class Saver:
         while self._waiting:
             self._waiting.popleft().result()
 
-    def _save(self, item: Item, found: Detections) -> None:
-        captions = [f"{label} {score:.2f}" for label, score in zip(found.labels, found.scores, strict=True)]
+    def _save(self, item: Item, found: Detections, remarks: Remarks) -> None:
+        rows = zip(found.labels, found.scores, remarks, strict=True)
+        captions = [f"{label} {score:.2f}{in_words(more, brief=True)}" for label, score, more in rows]
         picture = draw_boxes(item.frame.image, found.xyxy, captions, found.class_ids)
         if item.source is not self._filming:
             self._end_video()

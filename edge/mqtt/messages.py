@@ -28,6 +28,16 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
+class Opinion(Message):
+    """What a classifier makes of a detector's box."""
+
+    label: Text
+    score: float
+    agrees: bool | None = None
+    """Whether that is the detector's label. Null if the classifier has no class of that name."""
+    model: Text
+
+
 class AlertDraft(Message):
     """A finding, before the outbox has numbered it."""
 
@@ -51,6 +61,10 @@ class AlertDraft(Message):
     """In how many frames the finding had been seen."""
     model: Text
     position: Position | None = None
+    severity: float | None = Field(default=None, ge=0, le=1)
+    """The share of the leaf in the box that is yellow or brown. Null unless asked for and a leaf is seen."""
+    second_opinion: Opinion | None = None
+    """Null unless one is configured and it answered."""
 
 
 class Alert(AlertDraft):
@@ -71,6 +85,13 @@ class Detection(Message):
     box: Box
 
 
+class RemarkedDetection(Detection):
+    severity: float | None = Field(default=None, ge=0, le=1)
+    """Only from `detect --severity`."""
+    second_opinion: Opinion | None = None
+    """Only from `detect --second-opinion`."""
+
+
 class FrameResult(Message):
     """One frame's result, on `detections`. A line of `detect --json` lacks the last four fields."""
 
@@ -81,7 +102,7 @@ class FrameResult(Message):
     frame: int
     size: tuple[int, int]
     """The frame's width and height."""
-    detections: list[Detection]
+    detections: list[RemarkedDetection]
     """The highest score first."""
     timing_ms: dict[str, float]
     device: str | None = None

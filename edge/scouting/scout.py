@@ -10,6 +10,7 @@ from edge.frame import Frame
 from edge.scouting.finding import Finding
 from edge.scouting.pacer import Look, Pacer
 from edge.scouting.settings import ScoutingSettings
+from edge.scouting.spells import SpellTracker
 from edge.scouting.tracks import Sighting, Track, Tracker, View, cut_edges, group
 from engines.runtime.detections import Detections
 from engines.runtime.manifest import Manifest
@@ -40,7 +41,7 @@ class Scout:
         self._tune(settings, manifest)
         self._cap = settings.max_alerts_per_minute if live else None
         self._pacer = Pacer(settings)
-        self._scene, self._tracker = 0, Tracker()
+        self._scene, self._tracker = 0, self._new_tracker()
         self._earlier: dict[int, Tracker] = {}
         """The last scene that lasted, in case the camera comes back to it."""
         self._clock_s = 0.0
@@ -51,12 +52,18 @@ class Scout:
     def retune(self, settings: ScoutingSettings, manifest: Manifest) -> list[Finding]:
         """Go on with other thresholds or another model. Gives what was waiting, if a label is lost."""
         lost = {self._labels[class_id] for class_id in self._class_ids} - set(manifest.labels)
-        findings = self.finish() if lost else []
+        other_task = manifest.task != self._task
+        findings = self.finish() if lost or other_task else []
         self._tune(settings, manifest)
+        if other_task:
+            self._tracker, self._earlier = self._new_tracker(), {}
         return findings
 
+    def _new_tracker(self) -> Tracker:
+        return SpellTracker() if self._task == "classify" else Tracker()
+
     def _tune(self, settings: ScoutingSettings, manifest: Manifest) -> None:
-        self._settings = settings
+        self._settings, self._task = settings, manifest.task
         self._labels += [label for label in manifest.labels if label not in self._labels]
         ids = [self._labels.index(label) for label in manifest.labels]
         self._class_ids = np.array(ids)
@@ -119,7 +126,7 @@ class Scout:
         findings = self._settle() if lasted or returned is None else []
         if lasted:
             self._earlier = {self._scene: self._tracker}
-        self._scene, self._tracker = scene, returned or Tracker()
+        self._scene, self._tracker = scene, returned or self._new_tracker()
         return findings
 
     def _settle(self) -> list[Finding]:

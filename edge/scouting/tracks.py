@@ -22,7 +22,7 @@ _MOST_SLACK = 0.05
 _MEMORY_FRAMES = 1.5
 """How many widths or heights out of view an object is remembered, for a robot that backs up."""
 _FRESH_S = 0.2
-_GONE_S = 2.0
+GONE_S = 2.0
 """A reported object is forgotten once something else has been in its place for this long."""
 
 
@@ -127,7 +127,7 @@ class Tracker:
                 return False
             if track.reported is None:
                 return not track.in_view or not any(track.evidence)
-            replaced = track.absent_s is not None and look.clock_s - track.absent_s > _GONE_S
+            replaced = track.absent_s is not None and look.clock_s - track.absent_s > GONE_S
             return replaced or _out_of_reach(track.xyxy, size)
 
         self.tracks = [track for track in self.tracks if not gone(track)][-MAX_TRACKS:]

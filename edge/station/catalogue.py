@@ -19,6 +19,8 @@ from edge.station.store import to_ms
 Mark = Literal["right", "wrong"]
 _MARKS = {"unmarked": 0, "right": 1, "wrong": 2}
 _CHUNK = 500
+_OPTIONAL = {"severity": None, "second_opinion": None}
+"""A stored alert may lack these."""
 
 
 class Filter(BaseModel):
@@ -172,7 +174,7 @@ class Catalogue:
             for n, body, at_ms, mark, correction, has_photo in (found[n] for n in chunk if n in found):
                 photo = f"/api/alerts/{n}/photo" if has_photo else None
                 added = {"n": n, "at": iso(at_ms), "mark": mark, "correction": correction, "photo": photo}
-                yield json.loads(body) | added
+                yield _OPTIONAL | json.loads(body) | added
 
     def photo(self, n: int) -> bytes | None:
         found = self._fetch("SELECT jpeg FROM alerts JOIN photos USING (device, id) WHERE n = ?", n)

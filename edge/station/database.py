@@ -3,8 +3,9 @@
 import os
 import sqlite3
 from pathlib import Path
+from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from calibration.errors import LeafscoutError
 from edge.mqtt.messages import Alert, Text
@@ -47,6 +48,15 @@ class StoredAlert(Alert):
 
     source: Text = ""
     clock_trusted: bool = True
+
+    @field_validator("severity", "second_opinion", mode="wrap")
+    @classmethod
+    def _costs_no_alert(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """Another publisher may mean something else by these names, such as `"severity": "high"`."""
+        try:
+            return validate(given)
+        except ValidationError:
+            return None
 
 
 def open_database(path: Path) -> sqlite3.Connection:

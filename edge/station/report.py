@@ -23,6 +23,12 @@ COLOURS = ("#d1495b", "#e08a00", "#3a7bd5", "#8e5bd0", "#00998f", "#c2549d", "#8
 _TEXT = ("at", "device", "camera", "label", "score", "mark", "correction")
 _PLACE = ("lat", "lon", "accuracy_m", "of")
 _DETAIL = ("source", "frame", "sightings", "model", "time", "clock_trusted", "id", "epoch", "seq")
+_OPINION = ("label", "score", "agrees", "model")
+_REMARKS = ("severity", *(f"opinion_{key}" for key in _OPINION))
+
+
+def _remarks(alert: dict[str, Any]) -> list[Any]:
+    return [alert["severity"], *((alert["second_opinion"] or {}).get(key) for key in _OPINION)]
 
 
 def _oldest_first(catalogue: Catalogue, wanted: Filter) -> Iterator[dict[str, Any]]:
@@ -40,11 +46,11 @@ def _cell(value: Any) -> Any:
 def write_csv(catalogue: Catalogue, wanted: Filter, out: IO[bytes]) -> None:
     # Excel needs the mark to read UTF-8. Without quotes, one that splits at `;` would find formulas inside.
     writer = csv.writer(codecs.getwriter("utf-8-sig")(out), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*_TEXT, *_PLACE, "x1", "y1", "x2", "y2", *_DETAIL])
+    writer.writerow([*_TEXT, *_PLACE, "x1", "y1", "x2", "y2", *_DETAIL, *_REMARKS])
     for alert in _oldest_first(catalogue, wanted):
         place = [(alert["position"] or {}).get(key) for key in _PLACE]
         row = [*(alert[key] for key in _TEXT), *place, *alert["box"], *(alert[key] for key in _DETAIL)]
-        writer.writerow(map(_cell, row))
+        writer.writerow(map(_cell, row + _remarks(alert)))
 
 
 def write_geojson(catalogue: Catalogue, wanted: Filter, out: IO[bytes]) -> None:
@@ -55,6 +61,7 @@ def write_geojson(catalogue: Catalogue, wanted: Filter, out: IO[bytes]) -> None:
         point = {"type": "Point", "coordinates": [position["lon"], position["lat"]]} if position else None
         properties = {key: alert[key] for key in (*_TEXT, *_DETAIL, "box")}
         properties |= {key: position.get(key) for key in ("accuracy_m", "of")}
+        properties |= dict(zip(_REMARKS, _remarks(alert), strict=True))
         feature = {"type": "Feature", "geometry": point, "properties": properties}
         out.write((",\n" if index else "\n").encode() + json.dumps(feature, ensure_ascii=False).encode())
     out.write(b"\n]}\n")

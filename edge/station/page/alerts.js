@@ -67,12 +67,18 @@ async function load() {
 
 const photo = (alert) => alert.photo && picture(alert.photo, alert.photo_box ? [{ shares: alert.photo_box }] : []);
 
+const severity = ({ severity: share }) => typeof share === "number" && `${Math.round(100 * share)}% of the leaf is discoloured`;
+const stance = ({ agrees }) => ({ true: " agrees", false: " differs" })[agrees] ?? "";
+
 function card(alert) {
+  const opinion = alert.second_opinion;
   return el("article.card.alert", null,
     el("button.open", { onclick: () => openAlert(alert), ariaLabel: `Open ${alert.label}` }, photo(alert) || "No photo"),
     el("div.words", null,
       el("div.heading", null, el("h3", null, dot(alert.label), alert.label), el("span.score", null, alert.score.toFixed(2))),
       alert.correction && el("p.quiet", null, `Really ${alert.correction}`),
+      severity(alert) && el("p.quiet", null, severity(alert)),
+      opinion && el("p.quiet", null, `Second opinion${stance(opinion)}${opinion.agrees ? "" : `: ${opinion.label}`}`),
       el("p.quiet", null, `${alert.device} · ${when(alert.at)}`)),
     markButtons(alert));
 }
@@ -94,7 +100,7 @@ async function setMark(alert, verdict) {
 
 function openAlert(alert) {
   const dialog = $("detail");
-  const { position } = alert;
+  const { position, second_opinion: opinion } = alert;
   const correction = el("input", {
     value: alert.correction ?? "",
     maxLength: 200,
@@ -110,6 +116,8 @@ function openAlert(alert) {
       el("datalist", { id: "known-labels" }, palette.labels.map((label) => new Option(label)))),
     facts([
       ["Score", `${alert.score.toFixed(2)}, seen in ${several(alert.sightings, "frame")}`],
+      ["Severity", severity(alert)],
+      [`Second opinion${opinion ? stance(opinion) : ""}`, opinion && `${opinion.label} ${opinion.score.toFixed(2)}, from ${opinion.model}`],
       ["Time", new Date(alert.at).toLocaleString() + (alert.at === alert.time ? "" : ", on arrival: the device's clock was wrong")],
       ["Device", `${alert.device}, ${alert.camera}`],
       ["Position", position && `${position.lat.toFixed(6)}, ${position.lon.toFixed(6)} (the ${position.of}, ±${position.accuracy_m} m)`],

@@ -33,6 +33,7 @@ function card({ device, condition, reason, heard, status, missing, gone }) {
       ...Object.values(status?.models ?? {}).flatMap((model) => [
         ["Model", [model.model, model.precision, model.backend].filter(Boolean).join(" · ")],
         ["Stages, ms", stages(model.timing_ms)],
+        ["Second opinion", model.second_opinion && `${model.second_opinion.model}: ${model.second_opinion.given} given, ${model.second_opinion.missed} missed`],
       ]),
       ["Temperature", status?.temperature_c != null && `${status.temperature_c.toFixed(0)} °C`],
       ["Position", status && { off: null, ok: "has a fix", no_fix: "no fix" }[status.position.state]],

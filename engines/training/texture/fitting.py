@@ -31,7 +31,7 @@ def fisher_scores(rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Min-max scaling, the best-ranked statistics, and their principal components. Fitted on training rows."""
+    """Min-max scaling, the best-ranked statistics, and their principal components."""
 
     low: np.ndarray
     high: np.ndarray

@@ -79,7 +79,11 @@ def test_from_a_video_to_the_page_to_a_dataset_and_trying_a_model(ground, tab, t
 
 def test_with_a_token_and_names_that_hold_markup(ground, tab):
     page = ground.station(token="0123456789abcdef")
-    nasty = alert(NASTY_DEVICE, 1, label=NASTY_LABEL, camera=NASTY_LABEL, position=position(0, 0))
+    remarks = {
+        "severity": 0,
+        "second_opinion": {"label": NASTY_LABEL, "score": 1, "agrees": False, "model": "m"},
+    }
+    nasty = alert(NASTY_DEVICE, 1, label=NASTY_LABEL, camera=NASTY_LABEL, position=position(0, 0), **remarks)
     ground.publish(NASTY_DEVICE, "alerts", nasty)
     ground.publish(NASTY_DEVICE, f"images/{nasty.id}", JPEG)
     ground.publish(NASTY_DEVICE, "status", status(NASTY_DEVICE, 1, state="blind", problem=NASTY_LABEL))
@@ -92,6 +96,9 @@ def test_with_a_token_and_names_that_hold_markup(ground, tab):
     tab.locator("select[name=device]").select_option(NASTY_DEVICE)
     expect(tab.locator(".alert h3")).to_have_text([NASTY_LABEL])
     expect(tab.locator(".alert img")).to_have_js_property("naturalWidth", 96)
+    expect(tab.locator(".alert")).to_contain_text(
+        f"0% of the leaf is discolouredSecond opinion differs: {NASTY_LABEL}"
+    )
     expect(tab.locator(".marker")).to_have_count(1)
     tab.locator(".marker").click()
     expect(tab.locator("#detail")).to_contain_text(f"{NASTY_DEVICE}, {NASTY_LABEL}")

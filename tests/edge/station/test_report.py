@@ -15,6 +15,7 @@ from edge.mqtt.problems import Problems
 from edge.mqtt.settings import OutboxSettings
 from edge.position.track import TrackLog, TrackPoint
 from edge.station.catalogue import Verdict
+from edge.station.database import StoredAlert
 from tests.edge.station.conftest import JPEG, NASTY_DEVICE, NASTY_LABEL
 
 NOON = datetime(2024, 6, 1, 12, tzinfo=timezone.utc)
@@ -129,3 +130,25 @@ def test_marked_alerts_make_a_dataset(tmp_path, store, catalogue):
     zipfile.ZipFile(report(tmp_path, "b.zip", "--label", "Gray Mold")).extractall(tmp_path / "b")
     filtered = read_dataset(tmp_path / "b/marked-alerts").samples
     assert {it.image.stem: len(it.class_ids) for it in filtered} == {"alert-1": 2, "alert-5": 1}
+
+
+def test_severity_and_opinion_beside_alerts_that_lack_them_or_mean_something_else(store, tmp_path):
+    opinion = {"label": NASTY_LABEL, "score": 0.75, "agrees": False, "model": "leaves@1"}
+    extras = [{"severity": 0.0, "second_opinion": opinion}, {"severity": "high"}, {}]
+    with store.db:
+        for seq, extra in enumerate(extras, 1):
+            store.add_alert(StoredAlert(**dict(alert("rover", seq, time=NOON)) | extra))
+        store.db.execute(
+            "UPDATE bodies SET body = json_remove(body, '$.severity', '$.second_opinion') WHERE n = 3"
+        )
+    with report(tmp_path, "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = [
+            (row["severity"], row["opinion_label"], row["opinion_agrees"]) for row in csv.DictReader(file)
+        ]
+    assert rows == [("0.0", f"'{NASTY_LABEL}", "False"), ("", "", ""), ("", "", "")]
+    features = json.loads(report(tmp_path, "a.geojson").read_bytes())["features"]
+    assert [it["properties"]["opinion_score"] for it in features] == [0.75, None, None]
+    page = report(tmp_path, "a.html").read_text()
+    assert (
+        page.count("% of the leaf") == page.count("Second opinion differs") == 1 and "<img src=x" not in page
+    )

@@ -1,0 +1,72 @@
+"""A classifier's second opinion on what a detector has found."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibration.errors import LeafscoutError
+from engines.runtime.bundle import Bundle
+from engines.runtime.detections import Detections
+from engines.runtime.detector import Detector
+
+
+@dataclass(frozen=True, slots=True)
+class Opinion:
+    label: str
+    """The classifier's likeliest class for the box."""
+    score: float
+    agrees: bool | None
+    """Whether that is the detector's label. None if the classifier has no class of that name."""
+    model: str
+
+
+def require_classifier(bundle: Bundle) -> Bundle:
+    if bundle.manifest.task != "classify":
+        raise LeafscoutError(
+            f"{bundle.manifest.name} is a detector, and a second opinion comes from a classifier, "
+            "such as tomato-classifier"
+        )
+    return bundle
+
+
+def cut_out(frame: np.ndarray, xyxy: Sequence[float]) -> np.ndarray:
+    """What a box in the frame's pixels holds: at least one pixel."""
+    x1, y1, x2, y2 = (max(0, round(edge)) for edge in xyxy)
+    x1, y1 = min(x1, frame.shape[1] - 1), min(y1, frame.shape[0] - 1)
+    return frame[y1 : max(y2, y1 + 1), x1 : max(x2, x1 + 1)]
+
+
+def _words(label: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).casefold()))
+
+
+def same_class(label: str, classes: Sequence[str]) -> str | None:
+    """The class with the same words as `label`, but for `leaf` and those in every class, such as the crop."""
+    idle = set.intersection(*map(_words, classes)) | {"leaf", "leaves"}
+    matches = [name for name in classes if _words(name) - idle == _words(label) - idle]
+    return label if label in classes else matches[0] if len(matches) == 1 else None
+
+
+class SecondOpinion:
+    """Asks a classifier, opened as a `Detector` that it does not own or close. Any thread may use it."""
+
+    def __init__(self, classifier: Detector) -> None:
+        require_classifier(classifier.bundle)
+        self.classifier = classifier
+
+    def __call__(self, frame: np.ndarray, found: Detections) -> list[Opinion]:
+        """One for each row of `found`."""
+        results = self.classifier.stream(cut_out(frame, xyxy) for xyxy in found.xyxy.tolist())
+        return [self._judge(label, result) for label, result in zip(found.labels, results, strict=True)]
+
+    def on_box(self, frame: np.ndarray, label: str, xyxy: Sequence[float]) -> Opinion:
+        return self._judge(label, self.classifier.submit(cut_out(frame, xyxy)).result())
+
+    def _judge(self, label: str, result: Detections) -> Opinion:
+        shares, model = result.probabilities, self.classifier.bundle.model_id
+        if shares is None or not shares.max() > 0:
+            raise LeafscoutError(f"{model} gave no scores: try another precision")
+        said, same = result.names[shares.argmax()], same_class(label, result.names)
+        return Opinion(said, round(float(shares.max()), 4), None if same is None else said == same, model)

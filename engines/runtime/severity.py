@@ -1,0 +1,35 @@
+"""The diseased share of a leaf, from the texture pipeline's segmentation. Needs only OpenCV."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from engines.runtime.detections import Detections
+from engines.runtime.opinion import cut_out
+from engines.runtime.texture.segmentation import SIDE, segment
+
+MIN_SIDE = 24
+"""In pixels. A smaller box shows a speck, not a leaf."""
+_MIDDLE = slice(SIDE * 2 // 5, SIDE * 3 // 5)
+_NO_LEAF = re.compile(r"(?<![a-z])(fruit|berry|berries|blossom|flower|stem|tuber)s?(?![a-z])")
+
+
+def diseased_share(image: np.ndarray) -> float | None:
+    """How much of the leaf in a BGR image is yellow or brown, from 0 to 1. None if its middle is no leaf."""
+    if min(image.shape[:2]) < MIN_SIDE:
+        return None
+    parts = segment(image)
+    if parts.leaf[_MIDDLE, _MIDDLE].mean() < 0.5:
+        return None
+    return round(float(parts.lesion[parts.leaf].mean()), 3)
+
+
+def severity(frame: np.ndarray, label: str, xyxy: Sequence[float]) -> float | None:
+    """The diseased share in one box. None for a label that names another part, such as `Fruit Rot`."""
+    return None if _NO_LEAF.search(label.lower()) else diseased_share(cut_out(frame, xyxy))
+
+
+def severities(frame: np.ndarray, found: Detections) -> list[float | None]:
+    """One for each row of `found`."""
+    return [severity(frame, *row) for row in zip(found.labels, found.xyxy.tolist(), strict=True)]
