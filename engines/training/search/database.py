@@ -13,6 +13,7 @@ from optuna.exceptions import StorageInternalError
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from calibration.errors import LeafscoutError
+from calibration.files import prepare_folder
 
 EXAMPLE = "postgresql://USER@HOST/DATABASE"
 # Both ends notice within a minute that the other has lost power, and only then are its locks freed.
@@ -91,7 +92,6 @@ class Database:
     """`url` and `str()` never hold the password, which travels in `options` alone."""
 
     def __init__(self, given: str | None, out: Path) -> None:
-        self._secret = ""
         self.options: dict[str, Any]
         url = _parse(given) if given else sqlalchemy.URL.create("sqlite", database=str(out / "study.db"))
         self.file = Path(url.database or "").expanduser().resolve() if url.drivername == "sqlite" else None
@@ -102,7 +102,6 @@ class Database:
             return
         secrets = {key: url.query[key] for key in ("password", "sslpassword") if key in url.query}
         secrets |= {"password": url.password} if url.password else {}
-        self._secret = str(secrets.get("password", ""))
         query = url.difference_update_query(list(secrets)).query
         bare = sqlalchemy.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
         self._shown = str(bare)
@@ -117,6 +116,7 @@ class Database:
 
     def locks(self) -> Locks:
         if self.file:
+            prepare_folder(self.file.parent, "--storage")
             return FileLocks(self.file.with_name(f".{self.file.name}.lock"))
         try:
             return AdvisoryLocks(self.url, self.options)
@@ -130,8 +130,6 @@ class Database:
         except (SQLAlchemyError, StorageInternalError) as error:
             inner = error.__cause__ if isinstance(error, StorageInternalError) else error
             cause = str(getattr(inner, "orig", None) or inner).strip().partition("\n")[0]
-            if self._secret:
-                cause = cause.replace(self._secret, "***")
             raise LeafscoutError(
                 f"Cannot use the database {self}: {cause}. Put that right, and run the same command again"
             ) from None

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,11 @@ def assignment(text: str) -> tuple[str, str]:
         likely = difflib.get_close_matches(key, KEYS, 1)
         hint = f"Did you mean {likely[0]}?" if likely else "`leafscout train --help` lists the keys"
         raise argparse.ArgumentTypeError(f"no recipe has a key {key!r}. {hint}")
+    # As a list, 0,001 would quietly be 0 and 1.
+    if re.search(r"(?<![\w.])0,0\d", value):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has a decimal comma. Write numbers with a point, as in 0.001"
+        )
     return key, value
 
 

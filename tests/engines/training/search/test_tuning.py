@@ -1,9 +1,12 @@
+from argparse import ArgumentTypeError
+
 import pytest
 from optuna.trial import TrialState
 
 from calibration.errors import LeafscoutError
 from engines.training.recipe import find_recipe, load_recipe
 from engines.training.search import space, tune_page
+from engines.training.search.settings import assignment
 from engines.training.search.tuning import best_of, paper_fitness
 from tests.engines.training.search import toy
 
@@ -71,6 +74,12 @@ def test_a_setting_with_no_effect_is_skipped():
     assert not space.space(detector, {"teacher_weight": "1..9"}, skipped)
     assert skipped == {"dropout", "teacher_weight"}
     assert space.factors(toy.RECIPE, {}, set())["optimizer"] == ["SGD", "Adam", "AdamW", "NAdam"]
+
+
+def test_a_setting_may_be_spelt_as_its_flag_but_not_with_a_decimal_comma():
+    assert assignment("Weight-Decay = 0,0.001") == ("weight_decay", "0,0.001")
+    with pytest.raises(ArgumentTypeError, match="decimal comma"):
+        assignment("weight_decay=0,001")
 
 
 def test_a_range_keeps_to_what_the_key_takes():
