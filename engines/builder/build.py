@@ -34,6 +34,7 @@ from engines.runtime.detector import Detector
 from engines.runtime.evaluate import SCORING_CONF, Measurement, crops, judge, measure
 from engines.runtime.letterbox import preprocess
 from engines.runtime.manifest import Gate, Manifest
+from engines.runtime.selftest import SelfTestError
 
 log = logging.getLogger(__name__)
 
@@ -156,14 +157,16 @@ def _pass_gate(built: Built, graph: onnx.ModelProto, quantiser: Quantiser, budge
             ranked = most_sensitive_first(quantiser, [_input(it, manifest) for it in images], table)
         float_layers = ranked[: math.ceil(share * len(ranked))]
         bundle = assemble(manifest, graph, quantiser.graph(float_layers))
-        int8 = _measure(bundle, "int8", built.validation)
+        attempt = f"INT8 with {len(float_layers)} layers in FP16" if float_layers else "INT8"
+        try:
+            int8 = _measure(bundle, "int8", built.validation)
+        except SelfTestError:
+            lost = ["it fails its self-test: two runtimes disagree on its results"]
+            log.info("%s: %s", attempt, lost[0])
+            continue
         lost = faults(fp32, int8, budget_points)
-        log.info(
-            "INT8%s: %s. %s",
-            f" with {len(float_layers)} layers in FP16" if float_layers else "",
-            int8.scores.summary(),
-            f"Over budget: {'; '.join(lost)}" if lost else "It passes the gate",
-        )
+        verdict = f"Over budget: {'; '.join(lost)}" if lost else "It passes the gate"
+        log.info("%s: %s. %s", attempt, int8.scores.summary(), verdict)
         if not lost:
             manifest.gate = Gate(status="passed", budget_points=budget_points, float_layers=float_layers)
             built.bundle, built.measured["int8"] = bundle, int8

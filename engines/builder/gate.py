@@ -21,9 +21,8 @@ def faults(fp32: Measurement, int8: Measurement, budget_points: float) -> list[s
     """What INT8 lost beyond its budget, in words. Nothing means that it passes."""
     found = []
     before, after = fp32.scores, int8.scores
-    pairs: list[tuple[Any, Any]] = [
-        pair for pair in zip(before.classes, after.classes, strict=True) if pair[0].objects
-    ]
+    pairs: list[tuple[Any, Any]] = list(zip(before.classes, after.classes, strict=True))
+    pairs = [pair for pair in pairs if pair[0].objects]
     # Rounded, so that 3 images of 300 are a point and not a hair more.
     if (points := round(100 * (before.headline - after.headline), 6)) > budget_points:
         worst = sorted(pairs, key=lambda pair: pair[1].headline - pair[0].headline)[:3]

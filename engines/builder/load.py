@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import TypeAlias
 
 from ultralytics.nn.tasks import DetectionModel
 
@@ -10,7 +11,7 @@ from engines.models.checkpoint import is_classifier, load_checkpoint, read_check
 from engines.models.classifier import Classifier, load_classifier
 from engines.models.texture import TextureNet, load_texture
 
-Model = DetectionModel | Classifier | TextureNet
+Model: TypeAlias = DetectionModel | Classifier | TextureNet
 
 
 def load_model(path: Path) -> Model:

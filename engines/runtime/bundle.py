@@ -49,8 +49,7 @@ class Bundle:
                 # A bare ZipInfo carries no date, so the same build gives the same bytes.
                 info = zipfile.ZipInfo(name)
                 info.external_attr = 0o644 << 16
-                # The default level takes four times as long over weights, and saves 4%.
-                archive.writestr(info, content, zipfile.ZIP_DEFLATED, compresslevel=4)
+                archive.writestr(info, content, zipfile.ZIP_DEFLATED)
         write_atomically(path, buffer.getvalue())
 
     @cached_property

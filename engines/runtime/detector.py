@@ -117,6 +117,8 @@ class Detector:
         return result
 
     def _best_boxes(self, found: Candidates, size: tuple[int, int]) -> Detections:
+        if not len(found.scores):  # Most frames of a healthy crop.
+            return Detections(found.xyxy, found.scores, found.class_ids, self.labels, size)
         rows = suppress(found.xyxy, found.scores, found.class_ids, self.iou)[:MAX_DETECTIONS]
         xyxy = Letterbox.fit(size, self.bundle.manifest.input_size).to_frame(found.xyxy[rows])
         # A box that lay wholly in the padding has no area left.

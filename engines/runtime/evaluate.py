@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from tqdm import tqdm
@@ -9,7 +10,7 @@ from tqdm import tqdm
 from calibration.classes import ClassifierScores, score_classes
 from calibration.dataset import UNSPLIT, Dataset, Sample
 from calibration.errors import LeafscoutError
-from calibration.images import read_image
+from calibration.images import read_ahead, read_image
 from calibration.scoring import Prediction, Scores, score
 from engines.runtime.detections import Detections
 from engines.runtime.detector import Detector
@@ -43,10 +44,10 @@ def default_split(dataset: Dataset) -> str:
     return UNSPLIT if UNSPLIT in dataset.splits else "val"
 
 
-def crops(sample: Sample) -> Iterator[np.ndarray]:
-    """What each of a photo's boxes holds. In class folders, that is the whole photo."""
+def crops(sample: Sample, image: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    """What each of a photo's boxes holds. In class folders, that is the whole photo, which may be given."""
     if len(boxes := sample.xyxy[~sample.crowds]):
-        image = read_image(sample.image)
+        image = read_image(sample.image) if image is None else image
         height, width = image.shape[:2]
         yield from (cut_out(image, xyxy) for xyxy in (boxes * (width, height, width, height)).tolist())
 
@@ -62,20 +63,24 @@ def crop_classes(samples: Sequence[Sample]) -> np.ndarray:
     return ids
 
 
+def _photos(samples: Sequence[Sample]) -> Iterator[np.ndarray]:
+    return (photo.result() for photo in read_ahead(sample.image for sample in samples))
+
+
 def _results(detector: Detector, images: Iterable[np.ndarray], count: int) -> Iterable[Detections]:
     return tqdm(detector.stream(images), f"Scoring {detector.precision}", count, leave=False, disable=None)
 
 
 def predict(detector: Detector, samples: Sequence[Sample]) -> list[Prediction]:
     """A detector's boxes in each photo."""
-    results = _results(detector, (read_image(sample.image) for sample in samples), len(samples))
+    results = _results(detector, _photos(samples), len(samples))
     return [Prediction(it.xyxy / np.array(it.size * 2), it.scores, it.class_ids) for it in results]
 
 
 def classify(detector: Detector, samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
     """A classifier's (crops, classes) probabilities, and each crop's true class."""
     true_ids = crop_classes(samples)
-    results = _results(detector, (crop for sample in samples for crop in crops(sample)), len(true_ids))
+    results = _results(detector, chain.from_iterable(map(crops, samples, _photos(samples))), len(true_ids))
     return np.array([found.probabilities for found in results]), true_ids
 
 

@@ -18,9 +18,14 @@ TOLERANCE = {"fp32": 0.05, "fp16": 0.1, "int8": 0.1}
 INT8_NOISE = 1.5
 # An untrained head hardly varies at all, and rounding must not look large beside that.
 MIN_SPREAD = 0.25
-# A classifier gives so few numbers that its own noise is known only roughly.
-CLASSIFIER_INT8_NOISE = 3
+# A classifier gives so few numbers that its own noise is known only roughly. However noisy it is, an engine
+# that has lost the signal must fail: that is off by the whole spread.
+CLASSIFIER_INT8_NOISE, CLASSIFIER_CEILING = 3, 0.7
 _LEAST_SCORE = 1e-12
+
+
+class SelfTestError(LeafscoutError):
+    """A compiled model does not compute what its graph does."""
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:
@@ -79,7 +84,9 @@ def deviation(backend: Backend, bundle: Bundle, precision: str) -> float:
         return float("inf")
     if classifies:
         spread, noise = max(expected.std(), MIN_SPREAD), (expected - exact).std()
-        allowed = TOLERANCE[precision] * spread + CLASSIFIER_INT8_NOISE * noise
+        allowed = min(
+            TOLERANCE[precision] * spread + CLASSIFIER_INT8_NOISE * noise, CLASSIFIER_CEILING * spread
+        )
         worst = (_centred(_logits(np.array([it.scores for it in found]))) - expected).std() / allowed
     else:
         spread = np.maximum([expected[:, 0].std(), expected[:, 1:].std()], MIN_SPREAD)
@@ -91,7 +98,7 @@ def deviation(backend: Backend, bundle: Bundle, precision: str) -> float:
 def check(backend: Backend, bundle: Bundle, precision: str) -> None:
     if (off := deviation(backend, bundle, precision)) > 1:
         backend.discard_cache()
-        raise LeafscoutError(
+        raise SelfTestError(
             f"{bundle.model_id} in {precision} failed its self-test on {backend.description}: it is off by "
             f"{off:.1f} times the tolerance. The compiled model has been discarded. If it fails again, use "
             "another precision or runtime version."

@@ -1,11 +1,13 @@
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from calibration.errors import LeafscoutError
+from engines import Detector
 from engines.runtime import bundle as module
 from engines.runtime.bundle import SHIPPED, Bundle
 from engines.runtime.manifest import Gate, Manifest
@@ -66,13 +68,29 @@ def test_damage_is_refused_or_harmless(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 3}, "upgrade"), ({"input_size": [99999, 32]}, "input_size")]
+    ("change", "message"),
+    [
+        ({"format": 3}, "upgrade"),
+        ({"input_size": [99999, 32]}, "input_size"),
+        ({"input_size": [65, 32]}, "multiples of 32"),
+        ({"strides": []}, "strides"),
+    ],
 )
 def test_a_manifest_that_cannot_be_used_says_why(tmp_path, change, message):
     with zipfile.ZipFile(tmp_path / "m", "w") as archive:
         archive.writestr("manifest.json", json.dumps(small().manifest.model_dump() | change))
     with pytest.raises(LeafscoutError, match=message):
         Bundle.load(tmp_path / "m")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_format_1_bundle_from_before_classifiers_opens_whole_and_passes_its_self_test(precision):
+    """The file holds a few layers of seeded noise. Never write it again."""
+    path = Path(__file__).with_name("format-1.bundle")
+    with Detector(path, precision, backend="cpu") as detector, zipfile.ZipFile(path) as archive:
+        written = json.loads(archive.read("manifest.json"))
+        assert detector.bundle.manifest.model_dump(mode="json", include=set(written)) == written
+        assert detector.bundle.model_id == "tiny@c595d4"
 
 
 def test_the_size_limit_is_checked_before_unpacking(tmp_path, monkeypatch):

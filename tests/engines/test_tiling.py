@@ -18,7 +18,7 @@ class Blobs:
     """Finds white patches, but like a network misses those that shrinking to 64 px would erase."""
 
     depth, iou = 2, 0.7
-    bundle = SimpleNamespace(manifest=SimpleNamespace(input_size=(64, 64)))
+    bundle = SimpleNamespace(manifest=SimpleNamespace(task="detect", input_size=(64, 64)))
 
     def __call__(self, frame):
         stats = cv2.connectedComponentsWithStats(np.ascontiguousarray(frame[..., 0]))[2][1:, :4]

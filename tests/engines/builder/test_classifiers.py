@@ -1,5 +1,6 @@
 """Classifiers, from the checkpoint to `Detector` and `eval`."""
 
+import io
 import json
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from engines.runtime.letterbox import preprocess
 from engines.runtime.texture import features
 from engines.runtime.tiling import TiledDetector
 from tests.engines.bundles import LABELS, noise, random_classifier, random_classifier_bundle
+from tests.engines.tensorrt.conftest import cache, host_kernels, stand_in  # noqa: F401
 
 COLOURS = dict(zip(LABELS, [(30, 30, 200), (30, 200, 30), (200, 30, 30)], strict=True))
 
@@ -109,14 +111,27 @@ def test_efficientnet_gives_torchs_softmax_passes_its_self_test_and_is_under_15_
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_graph_that_is_not_the_recorded_one_fails_the_self_test(bundle, precision):
+def test_a_graph_that_has_lost_the_signal_fails_the_self_test_however_noisy_int8_is(bundle, precision):
     whole = Bundle.load(bundle)
     graph = onnx.load_from_string(whole.graph(precision))
     head = next(it for it in graph.graph.initializer if list(it.dims) == [3, 64])
-    head.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(head)[::-1], head.name))
+    head.CopyFrom(onnx.numpy_helper.from_array(np.zeros((3, 64), np.float32), head.name))
+    recorded, noisy = dict(np.load(io.BytesIO(whole.files["selftest.npz"]))), io.BytesIO()
+    np.savez(noisy, **recorded | {"float": -recorded["int8"]})
     files = dict.fromkeys(["float.onnx", "int8.onnx"], graph.SerializeToString())
     with pytest.raises(LeafscoutError, match="self-test"):
-        Detector(replace(whole, files={**whole.files, **files}), precision, backend="cpu")
+        Detector(replace(whole, files=files | {"selftest.npz": noisy.getvalue()}), precision, backend="cpu")
+
+
+@pytest.mark.parametrize(("release", "precision"), [("rtx1.7", "fp16"), ("10.3.0", "int8")])
+def test_tensorrt_gives_the_cpus_probabilities(bundle, stand_in, release, precision):  # noqa: F811
+    stand_in(release)
+    results = []
+    for backend in ("cpu", "tensorrt"):
+        with Detector(bundle, precision, backend=backend) as detector:
+            results.append(detector(leaf("mould", size=(320, 240))))
+    assert (results[1].labels, results[1].xyxy.tolist()) == (["mould"], [[0, 0, 320, 240]])
+    np.testing.assert_allclose(results[1].probabilities, results[0].probabilities, atol=0.03)
 
 
 def test_eval_scores_class_folders(folder, bundle, capsys):
@@ -163,7 +178,7 @@ def test_the_input_takes_the_frames_shape_where_the_network_allows():
         describe(Classifier("lddta", LABELS), wide)
 
 
-def test_a_texture_model_computes_its_features_on_the_cpu(folder, tmp_path):
+def test_a_texture_model_computes_its_features_on_the_cpu(folder, tmp_path, stand_in):  # noqa: F811
     frames = [read_image(path) for path in sorted((folder / "data/train").glob("*/*"))]
     statistics = np.array([features(frame) for frame in frames])
     # The last frame lies outside the range of training.
@@ -181,3 +196,6 @@ def test_a_texture_model_computes_its_features_on_the_cpu(folder, tmp_path):
         found = list(detector.stream(frames))
     np.testing.assert_allclose([it.probabilities for it in found], expected, atol=1e-4)
     assert found[0].xyxy.tolist() == [[0, 0, 60, 60]]
+    stand_in()
+    with Detector(out, backend="tensorrt") as detector:
+        np.testing.assert_allclose([it.probabilities for it in detector.stream(frames)], expected, atol=0.01)
