@@ -1,5 +1,6 @@
 """Running a bundle on the processor: one frame over all cores, or a stream with a frame on each."""
 
+import ctypes
 import io
 import os
 import queue
@@ -128,9 +129,12 @@ class CpuBackend:
     def _load(self, streams: int, parts: int | None = None) -> list[ov.CompiledModel]:
         settings = {**_SETTINGS, "NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": self._cores}
         with zipfile.ZipFile(io.BytesIO(self._cache.get(self._compile))) as blobs:
-            return [
+            models = [
                 self._core.import_model(blobs.read(it), "CPU", settings) for it in blobs.namelist()[:parts]
             ]
+        # Loading leaves tens of MiB freed, which glibc would keep for threads that never ask again.
+        ctypes.CDLL(None).malloc_trim(0)
+        return models
 
     def _compile(self) -> bytes:
         # Imported here, since a start from the cache can do without ONNX.
