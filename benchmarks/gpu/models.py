@@ -20,7 +20,7 @@ def our_bundle(weights: Path, size: tuple[int, int]) -> Bundle:
         name=weights.stem,
         labels=list(model.names.values()),
         input_size=size,
-        strides=[int(stride) for stride in model.stride],
+        strides=model.stride.int().tolist(),
         precisions=["fp16"],
     )
     return assemble(manifest, export(model, size))

@@ -74,7 +74,7 @@ class _Module:
     __version__, __spec__ = VERSION, ModuleSpec("tensorrt", None, origin=__file__)
     ILogger = Logger = _Logger
     IProgressMonitor = type("IProgressMonitor", (), {})
-    Builder, OnnxParser, nptype = map(staticmethod, (_builder, _parser, np.dtype))
+    Builder, OnnxParser, nptype = staticmethod(_builder), staticmethod(_parser), np.dtype
     BuilderFlag = SimpleNamespace(TF32=0)
     DataType = SimpleNamespace(UINT8=np.dtype(np.uint8), FLOAT=np.dtype(np.float32))
     NetworkDefinitionCreationFlag = SimpleNamespace(STRONGLY_TYPED=0)
