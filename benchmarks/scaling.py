@@ -117,10 +117,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         inputs = args.keep or Path(folder, "inputs")
         inputs.mkdir(parents=True, exist_ok=True)
         for case in cases(args.photos):
-            if not (made := inputs / case.name).exists():
-                (_write_photos if case.kind == "photos" else _write_frames)(case, dataset, made)
-            (out := Path(folder, case.name)).mkdir()
+            made, out = inputs / case.name, Path(folder, case.name)
+            out.mkdir()
             for name, command in _commands(case, made, args, broker.url, out).items():
+                if not made.exists():
+                    (_write_photos if case.kind == "photos" else _write_frames)(case, dataset, made)
                 cost = time_process(command)
                 pixels, seconds = smallest.setdefault((name, case.kind), (case.pixels, cost.seconds))
                 growth = {"input_growth": case.pixels / pixels, "time_growth": cost.seconds / seconds}

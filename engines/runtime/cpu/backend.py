@@ -26,13 +26,30 @@ MAX_STREAMS = 8
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
 
 
+class _Branch:
+    """One level's box branch."""
+
+    def __init__(self, model: ov.CompiledModel) -> None:
+        self._request = model.create_infer_request()
+        self._window = self._request.get_input_tensor().data
+        self._result = self._request.get_output_tensor().data
+
+    def fill(self, bins: np.ndarray, features: np.ndarray, cells: np.ndarray) -> None:
+        _, height, width, _ = features.shape
+        rows, columns = np.divmod(cells, width)
+        for top, left, served in cover(rows, columns, height, width):
+            self._window[:] = features[:, top : top + WINDOW, left : left + WINDOW]
+            self._request.infer(share_outputs=True)
+            bins[served] = self._result[0, rows[served] - top, columns[served] - left]
+
+
 class _Lane:
     """One frame's way through the trunk and the box branches. One thread uses it at a time."""
 
     def __init__(self, trunk: ov.CompiledModel, branches: list[ov.CompiledModel], table: np.ndarray) -> None:
         self._table = table
         self._trunk = trunk.create_infer_request()
-        self._branches = [branch.create_infer_request() for branch in branches]
+        self._branches = [_Branch(branch) for branch in branches]
 
     def run(self, image: np.ndarray, conf: float, preprocess_ms: float) -> Candidates:
         started = time.perf_counter()
@@ -44,7 +61,7 @@ class _Lane:
             _, height, width, _ = features.shape
             begin, end = anchors.searchsorted((first, first + height * width))
             if end > begin:
-                self._boxes(branch, features, anchors[begin:end] - first, bins[begin:end])
+                branch.fill(bins[begin:end], features, anchors[begin:end] - first)
             first += height * width
         inferred = time.perf_counter()
         found = decode(anchors, logits[0], bins, self._table)
@@ -54,16 +71,6 @@ class _Lane:
             postprocess=(time.perf_counter() - inferred) * 1e3,
         )
         return found
-
-    @staticmethod
-    def _boxes(branch: ov.InferRequest, features: np.ndarray, cells: np.ndarray, bins: np.ndarray) -> None:
-        _, height, width, _ = features.shape
-        rows, columns = np.divmod(cells, width)
-        window, result = branch.get_input_tensor().data, branch.get_output_tensor().data
-        for top, left, served in cover(rows, columns, height, width):
-            window[:] = features[:, top : top + WINDOW, left : left + WINDOW]
-            branch.infer(share_outputs=True)
-            bins[served] = result[0, rows[served] - top, columns[served] - left]
 
 
 class CpuBackend:

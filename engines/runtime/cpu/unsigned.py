@@ -68,7 +68,7 @@ def to_unsigned(model: onnx.ModelProto) -> onnx.ModelProto:
     """Edits the model's nodes in place. A float graph comes back as it was."""
     wiring = Wiring(model)
     zero_points = _zero_points(wiring, model.graph.input[0].name)
-    stem = next((node.input[:1] for node in wiring.nodes if node.op_type == "Conv"), [])
+    stem: list[str] = next((node.input[:1] for node in wiring.nodes if node.op_type == "Conv"), [])
     pixels = {name for node in wiring.upstream(stem) for name in node.output}
     nodes, constants = [], {}
     for node in wiring.nodes:
