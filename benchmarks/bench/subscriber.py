@@ -7,12 +7,13 @@ import json
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+from paho.mqtt.client import MQTTMessage
 
 from benchmarks.bench.race import feed
 from benchmarks.bench.results import Spread
@@ -24,6 +25,7 @@ from edge.mqtt.topics import Topics
 from edge.sources.source import LiveSource, Pictures
 
 WARM_UP_RESULTS = 3
+TOPICS = Topics("bench")
 
 
 def broker_name() -> str:
@@ -40,29 +42,22 @@ def _broker(folder: Path) -> Iterator[int]:
             yield port
 
 
-def capture_to_subscriber(
-    model: dict[str, str], frames: Sequence[np.ndarray], seconds: float, fps: float
-) -> Spread | None:
-    """`model` is a table of the daemon's configuration. None if no result was fresh enough to be sent."""
-    captured_s: list[float] = []
+def listen_to_daemon(
+    model: dict[str, str], camera: Callable[[], Pictures], seconds: float, topic: str, skip_frames: bool
+) -> list[MQTTMessage]:
+    """What it sends on one of the `TOPICS`. `model` is a table of its configuration."""
     over = threading.Event()
-
-    def camera() -> Pictures:
-        for frame in feed(cycle(frames), float("inf"), fps):
-            captured_s.append(time.monotonic())
-            yield frame.view
-
     with (
         tempfile.TemporaryDirectory(prefix="leafscout-bench-") as folder,
         _broker(Path(folder) / "broker") as port,
-        Subscriber(port, Topics("bench").detections) as subscriber,
+        Subscriber(port, topic) as subscriber,
     ):
         settings = {
             "device_id": "bench",
             "state_dir": Path(folder) / "state",
             "cameras": {"camera": {"source": "the benchmark's own", "tiling": "off"}},
             "models": {"model": model},
-            "scouting": {"skip_frames": False},
+            "scouting": {"skip_frames": skip_frames},
             "mqtt": {"url": f"mqtt://{HOST}:{port}", "protocol": "3.1.1"},
         }
         daemon = Daemon(load_config(None, settings, {}), {"camera": LiveSource("bench", camera)})
@@ -79,6 +74,22 @@ def capture_to_subscriber(
             daemon.run()
         finally:
             over.set()
-    arrivals = subscriber.messages[WARM_UP_RESULTS:]
+    return subscriber.messages
+
+
+def capture_to_subscriber(
+    model: dict[str, str], frames: Sequence[np.ndarray], seconds: float, fps: float
+) -> Spread | None:
+    """None if no result was fresh enough to be sent."""
+    captured_s: list[float] = []
+
+    def camera() -> Pictures:
+        for frame in feed(cycle(frames), float("inf"), fps):
+            captured_s.append(time.monotonic())
+            yield frame.view
+
+    arrivals = listen_to_daemon(model, camera, seconds, TOPICS.detections, skip_frames=False)[
+        WARM_UP_RESULTS:
+    ]
     ages_ms = [(it.timestamp - captured_s[json.loads(it.payload)["frame"]]) * 1e3 for it in arrivals]
     return Spread.of(ages_ms) if ages_ms else None
