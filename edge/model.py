@@ -12,6 +12,7 @@ from edge.scouting.settings import ScoutingSettings
 from edge.status import ModelStatus
 from engines.runtime.bundle import Bundle
 from engines.runtime.detector import Detector
+from engines.runtime.opinion import warn_if_unrelated
 
 
 def smoothed(mean: float | None, value: float) -> float:
@@ -100,6 +101,7 @@ def read_models(config: Config) -> dict[str, Model]:
     for name, model in models.items():
         if bundle := config.models[name].second_opinion or config.second_opinion:
             model.adviser = adviser(bundle, model.settings.backend)
+            warn_if_unrelated(model.bundle, model.adviser.bundle)
     return models
 
 

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         detector = stack.enter_context(
             Detector(args.bundle, args.precision, backend=args.backend, conf=args.conf)
         )
-        remark = stack.enter_context(remarker(args.second_opinion, args.backend, args.severity))
+        remark = stack.enter_context(remarker(detector, args.second_opinion, args.severity))
         tally = _Tally()
         interrupted = False
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from engines import Detections, Detector
 from engines.runtime.bundle import Bundle
-from engines.runtime.opinion import SecondOpinion, require_classifier
+from engines.runtime.opinion import SecondOpinion, require_classifier, warn_if_unrelated
 from engines.runtime.severity import severities
 
 Remarks = list[dict[str, Any]]
@@ -19,7 +19,7 @@ _STANCES = {True: " agrees", False: " differs", None: ""}
 
 @contextmanager
 def remarker(
-    classifier: str | None, backend: str, severity: bool
+    detector: Detector, classifier: str | None, severity: bool
 ) -> Iterator[Callable[[np.ndarray, Detections], Remarks]]:
     def remark(frame: np.ndarray, found: Detections) -> Remarks:
         columns: dict[str, list[Any]] = {}
@@ -33,7 +33,8 @@ def remarker(
         ask = None
         if classifier is not None:
             bundle = require_classifier(Bundle.load(classifier))
-            ask = SecondOpinion(stack.enter_context(Detector(bundle, backend=backend)))
+            warn_if_unrelated(detector.bundle, bundle)
+            ask = SecondOpinion(stack.enter_context(Detector(bundle, backend=detector.backend)))
         yield remark
 
 

@@ -1,5 +1,6 @@
 """A classifier's second opinion on what a detector has found."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from calibration.errors import LeafscoutError
 from engines.runtime.bundle import Bundle
 from engines.runtime.detections import Detections
 from engines.runtime.detector import Detector
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,12 @@ def same_class(label: str, classes: Sequence[str]) -> str | None:
     idle = set.intersection(*map(_words, classes)) | {"leaf", "leaves"}
     matches = [name for name in classes if _words(name) - idle == _words(label) - idle]
     return label if label in classes else matches[0] if len(matches) == 1 else None
+
+
+def warn_if_unrelated(detector: Bundle, classifier: Bundle) -> None:
+    if not any(same_class(label, classifier.manifest.labels) for label in detector.manifest.labels):
+        names = classifier.manifest.name, detector.manifest.name
+        log.warning("%s has none of %s's labels, so it can never agree. Is it for the same crop?", *names)
 
 
 class SecondOpinion:

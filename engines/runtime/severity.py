@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 
 from engines.runtime.detections import Detections
@@ -12,6 +13,7 @@ from engines.runtime.texture.segmentation import SIDE, segment
 MIN_SIDE = 24
 """In pixels. A smaller box shows a speck, not a leaf."""
 _MIDDLE = slice(SIDE * 2 // 5, SIDE * 3 // 5)
+_SOIL_BORDER = SIDE // 10
 _NO_LEAF = re.compile(r"(?<![a-z])(fruit|berry|berries|blossom|flower|stem|tuber)s?(?![a-z])")
 
 
@@ -22,7 +24,16 @@ def diseased_share(image: np.ndarray) -> float | None:
     parts = segment(image)
     if parts.leaf[_MIDDLE, _MIDDLE].mean() < 0.5:
         return None
-    return round(float(parts.lesion[parts.leaf].mean()), 3)
+    return round(float(parts.lesion[parts.leaf & ~_soil(parts.lesion)].mean()), 3)
+
+
+def _soil(lesion: np.ndarray) -> np.ndarray:
+    """Soil has a lesion's colour, but lies along the border of a leaf's box and stays out of its middle."""
+    count, patches = cv2.connectedComponents(lesion.view(np.uint8))
+    border = np.concatenate([patches[0], patches[-1], patches[:, 0], patches[:, -1]])
+    is_soil = np.bincount(border, minlength=count) >= _SOIL_BORDER
+    is_soil[0] = is_soil[patches[_MIDDLE, _MIDDLE]] = False
+    return is_soil[patches]
 
 
 def severity(frame: np.ndarray, label: str, xyxy: Sequence[float]) -> float | None:

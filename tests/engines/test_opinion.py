@@ -3,7 +3,7 @@ import pytest
 
 from engines import Detections, Detector, LeafscoutError
 from engines.runtime.bundle import Bundle
-from engines.runtime.opinion import SecondOpinion, require_classifier, same_class
+from engines.runtime.opinion import SecondOpinion, require_classifier, same_class, warn_if_unrelated
 from tests.engines.texture.leaves import colour_bundle
 
 CLASSES = ["Tomato___Early_blight", "Tomato___Leaf_Mold", "Tomato___Target_Spot", "Tomato___healthy"]
@@ -35,6 +35,13 @@ def test_each_box_is_judged_on_its_own_pixels_whatever_the_threshold():
         said = [(opinion.label, opinion.agrees) for opinion in ask(frame, found)]
         assert said == [("spot", True), ("healthy", False), ("healthy", None)]
         assert ask(frame, found.select(np.zeros(3, bool))) == []
+
+
+def test_a_classifier_for_another_crop_is_named(caplog):
+    warn_if_unrelated(Bundle.load("strawberry"), colour_bundle())
+    assert not caplog.text
+    warn_if_unrelated(Bundle.load("strawberry"), colour_bundle(CLASSES[:3]))
+    assert "colours has none of strawberry's labels" in caplog.text
 
 
 def test_a_detector_gives_no_second_opinion():

@@ -49,7 +49,7 @@ class Reduction:
         high = np.where(rows.max(axis=0) > low + 1e-6, rows.max(axis=0), low + 1)
         scaled = (rows - low) / (high - low)
         chi_square, fisher = np.nan_to_num(chi2(scaled, ids)[0]), fisher_scores(scaled, ids)
-        places = sum((-scores).argsort(kind="stable").argsort() for scores in (chi_square, fisher))
+        places = (-np.array([chi_square, fisher])).argsort(kind="stable").argsort().sum(axis=0)
         ranking = np.lexsort((-fisher, places))
         kept = ranking[: recipe.keep]
         with np.errstate(invalid="ignore"):  # Photos that are all alike have no variance to share out.

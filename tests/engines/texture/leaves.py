@@ -11,14 +11,14 @@ from engines.runtime.manifest import Manifest
 GREEN, BROWN, YELLOW, GREY = (50, 130, 60), (40, 75, 120), (50, 190, 210), (150, 140, 150)
 
 
-def leaf(spots=0, radius=12, colour=BROWN, seed=0, tissue=GREEN):
-    """A leaf, half in shade, on a grey ground; and the share of it that the spots cover."""
+def leaf(spots=0, radius=12, colour=BROWN, seed=0, tissue=GREEN, ground=GREY):
+    """A leaf, half in shade, on a plain ground; and the share of it that the spots cover."""
     random = np.random.default_rng(seed)
     blade = cv2.ellipse(np.zeros((256, 256), np.uint8), (128, 128), (110, 85), 0, 0, 360, 1, -1) > 0
     sick = np.zeros((256, 256), np.uint8)
     for centre in random.integers((65, 85), (190, 170), (spots, 2)).tolist():
         cv2.circle(sick, centre, radius, 1, -1)
-    image = np.where(blade[..., None], np.where(sick[..., None], colour, tissue), GREY)
+    image = np.where(blade[..., None], np.where(sick[..., None], colour, tissue), ground)
     image = image * np.linspace(0.6, 1.1, 256)[:, None] + random.normal(0, 4, image.shape)
     return image.clip(0, 255).astype(np.uint8), (blade & (sick > 0)).sum() / blade.sum()
 

@@ -21,6 +21,11 @@ def test_a_leaf_that_is_all_dead_or_fills_the_picture():
     assert diseased_share(leaf()[0][90:160, 70:190]) == 0
 
 
+def test_soil_around_a_leaf_is_no_lesion():
+    image, truth = leaf(3, 14, ground=BROWN)
+    assert diseased_share(image[43:213, 18:238]) == pytest.approx(truth, rel=0.2)
+
+
 def test_what_is_no_leaf_has_no_share():
     image = leaf(5)[0]
     for other in (np.full((99, 99, 3), GREY, np.uint8), leaf(tissue=(60, 30, 200))[0], image[120:130]):
