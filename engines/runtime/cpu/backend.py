@@ -24,6 +24,8 @@ MAX_STREAMS = 8
 # Left alone, OpenVINO computes in bfloat16 or FP16 where it can, and pins threads to cores that other
 # detectors and the video decoder need too.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+# OpenVINO's binding sets up its use of NumPy at the first call, and deadlocks if two threads make that call.
+_ = ov.Tensor(np.zeros(1, np.uint8), shared_memory=True).data
 
 
 class _Branch:
