@@ -97,8 +97,8 @@ def _progress(rows: Sequence[Report]) -> str:
         [it["number"] for it in rows], best, where="post", color="#e0a030", label="best so far", zorder=1
     )
     axes.set(xlabel="Trial", ylabel="Fitness on validation")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(fontsize=8)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(fontsize=8, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     return png(figure)
 
 
@@ -112,7 +112,7 @@ def _curves(report: Report) -> str:
         axes.plot(*zip(*it["history"], strict=True), ".-", markersize=3, color=colour, **style)
     axes.set(xlabel="Epoch", ylabel="Fitness on validation")
     axes.set_title("The best in orange; pruned and failed in grey", size=10)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return png(figure)
 
 
