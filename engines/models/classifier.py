@@ -13,6 +13,7 @@ from calibration.files import atomic_writer
 from engines.models.catalogue import ARCHITECTURES, BACKBONES, least_side, usual_side
 from engines.models.checkpoint import is_classifier, read_checkpoint
 from engines.models.lddta import DENSE, lddta_features
+from engines.models.pretrained import from_the_hub
 
 __all__ = ["BACKBONES", "Classifier", "is_classifier", "load_classifier", "save_classifier"]
 
@@ -29,7 +30,8 @@ class Backbone(nn.Module):
             import timm
         except ImportError as error:
             raise LeafscoutError(f"{architecture} needs timm: pip install 'leafscout[train]'") from error
-        self.timm = timm.create_model(BACKBONES[architecture], pretrained=pretrained, num_classes=0)
+        create: Any = from_the_hub if pretrained else timm.create_model
+        self.timm = create(BACKBONES[architecture], num_classes=0)
         if architecture.startswith("vgg"):
             del self.timm.pre_logits  # Its two dense layers: 120 million weights.
 

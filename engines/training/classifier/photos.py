@@ -57,7 +57,7 @@ class Photos:
     def _decode(self, parts: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         with ThreadPoolExecutor(self.threads) as pool:
             ahead = pool.map(self._read, parts[0].tolist())
-            for following in (*(part.tolist() for part in parts[1:]), []):
+            for following in [part.tolist() for part in parts[1:]] + [[]]:
                 ready, ahead = ahead, pool.map(self._read, following)
                 yield torch.from_numpy(np.concatenate(list(ready)))
 

@@ -14,7 +14,7 @@ class ClassifierRecipe(BaseRecipe):
     model: str
     """lddta, or a backbone such as efficientnet_b0"""
     weights: str = Field(min_length=1)
-    """a .safetensors or .pt file to start from; imagenet (fetched from Hugging Face); or none"""
+    """a .safetensors or .pt file to start from; imagenet (timm's, fetched once); or none"""
 
     imgsz: int = Field(0, ge=0, le=4096)
     """the input's side, in pixels; 0 for the papers' (224; 299 for inception_v3, 256 for lddta)"""

@@ -10,6 +10,7 @@ from calibration.errors import LeafscoutError
 from engines.models.catalogue import BACKBONES
 from engines.models.checkpoint import is_classifier, read_checkpoint
 from engines.models.classifier import Backbone, Classifier, load_classifier
+from engines.models.pretrained import origin
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ def start_from(model: Classifier, weights: str) -> None:
             pretrained = Backbone(model.architecture, pretrained=True)
         except Exception as error:  # The hub's client has errors of many families.
             raise LeafscoutError(
-                f"Cannot get timm/{BACKBONES[model.architecture]} from Hugging Face ({error}). Connect "
-                "once, which caches it, or give its model.safetensors with --weights FILE"
+                f"Cannot get the weights at {origin(BACKBONES[model.architecture])} ({error}). Connect "
+                "once, which caches them, or give their file with --weights FILE"
             ) from error
         model.network.features.load_state_dict(pretrained.state_dict())
 

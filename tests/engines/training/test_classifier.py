@@ -152,6 +152,24 @@ def test_augmentation_does_only_what_is_asked():
     assert barred[:, 0, 0, 0].median() == pytest.approx(GREY) and barred[..., 16, 16].min() > 0.99
 
 
+def test_imagenet_weights_that_are_cached_are_not_asked_for_again(tmp_path, monkeypatch):
+    source, cached = Backbone("mobilenetv2_100"), tmp_path / "models--timm--mobilenetv2_100.ra_in1k"
+    for folder in ("refs", "snapshots/abc"):
+        (cached / folder).mkdir(parents=True)
+    (cached / "refs/main").write_text("abc")
+    save_file(source.timm.state_dict(), cached / "snapshots/abc/model.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.delattr("timm.models._hub.hf_hub_download")
+    start_from(model := Classifier("mobilenetv2_100", "ab"), "imagenet")
+    assert same(model.network.features, source)
+
+
+def test_weights_that_cannot_be_fetched_are_named_with_their_host(monkeypatch):
+    monkeypatch.setattr("engines.training.classifier.start.Backbone", None)
+    with pytest.raises(LeafscoutError, match=r"weights at https://github\.com/.*xception"):
+        start_from(Classifier("xception", "ab"), "imagenet")
+
+
 def test_start_weights_from_timm_or_from_an_earlier_run(tmp_path):
     source, model = Backbone("mobilenetv2_100"), Classifier("mobilenetv2_100", "ab")
     save_file(source.timm.state_dict() | {"classifier.bias": torch.ones(1000)}, tmp_path / "a.safetensors")
