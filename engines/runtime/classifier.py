@@ -10,16 +10,19 @@ three bytes are a fixed-point number.
 
 import numpy as np
 
+from calibration.errors import LeafscoutError
 from engines.runtime.head import Candidates
 from engines.runtime.manifest import Manifest
 
 BYTE_WORTHS = (2.0**-8, 2.0**-16, 2.0**-24)
 
 
-def probabilities(found: Candidates, classes: int) -> np.ndarray:
-    """The softmax. All zeros if the network gave NaN, which passes no threshold."""
-    if len(found.scores) != classes:
-        return np.zeros(classes, np.float32)
+def probabilities(found: Candidates, manifest: Manifest) -> np.ndarray:
+    """The softmax. A NaN passes no threshold, and must not pass for a frame with no disease in it."""
+    if len(found.scores) != len(manifest.labels):
+        raise LeafscoutError(
+            f"{manifest.name} overflowed on a frame, and gave no scores: try another precision"
+        )
     odds = found.scores / (1 - found.scores)
     return odds / odds.sum()
 

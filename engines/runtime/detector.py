@@ -127,7 +127,7 @@ class Detector:
         return Detections(xyxy[inside], found.scores[rows], found.class_ids[rows], self.labels, size)
 
     def _best_class(self, found: Candidates, size: tuple[int, int]) -> Detections:
-        shares = classifier.probabilities(found, len(self.labels))
+        shares = classifier.probabilities(found, self.bundle.manifest)
         best = shares.argmax()
         ids = np.array([best] if shares[best] > self.conf else [], np.intp)
         xyxy = np.full((len(ids), 4), (0, 0, *size), np.float32)

@@ -41,14 +41,14 @@ def cut_out(frame: np.ndarray, xyxy: Sequence[float]) -> np.ndarray:
     return frame[y1 : max(y2, y1 + 1), x1 : max(x2, x1 + 1)]
 
 
-def _words(label: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).casefold()))
+def label_words(label: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label).casefold()))
 
 
 def same_class(label: str, classes: Sequence[str]) -> str | None:
     """The class with the same words as `label`, but for `leaf` and those in every class, such as the crop."""
-    idle = set.intersection(*map(_words, classes)) | {"leaf", "leaves"}
-    matches = [name for name in classes if _words(name) - idle == _words(label) - idle]
+    idle = set.intersection(*map(label_words, classes)) | {"leaf", "leaves"}
+    matches = [name for name in classes if label_words(name) - idle == label_words(label) - idle]
     return label if label in classes else matches[0] if len(matches) == 1 else None
 
 
@@ -75,7 +75,6 @@ class SecondOpinion:
 
     def _judge(self, label: str, result: Detections) -> Opinion:
         shares, model = result.probabilities, self.classifier.bundle.model_id
-        if shares is None or not shares.max() > 0:
-            raise LeafscoutError(f"{model} gave no scores: try another precision")
+        assert shares is not None
         said, same = result.names[shares.argmax()], same_class(label, result.names)
         return Opinion(said, round(float(shares.max()), 4), None if same is None else said == same, model)

@@ -1,20 +1,19 @@
 """The diseased share of a leaf, from the texture pipeline's segmentation. Needs only OpenCV."""
 
-import re
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from engines.runtime.detections import Detections
-from engines.runtime.opinion import cut_out
+from engines.runtime.opinion import cut_out, label_words
 from engines.runtime.texture.segmentation import SIDE, segment
 
 MIN_SIDE = 24
 """In pixels. A smaller box shows a speck, not a leaf."""
 _MIDDLE = slice(SIDE * 2 // 5, SIDE * 3 // 5)
 _SOIL_BORDER = SIDE // 10
-_NO_LEAF = re.compile(r"(?<![a-z])(fruit|berry|berries|blossom|flower|stem|tuber)s?(?![a-z])")
+_NO_LEAF = {"fruit", "berry", "berries", "blossom", "flower", "stem", "tuber"}
 
 
 def diseased_share(image: np.ndarray) -> float | None:
@@ -38,7 +37,8 @@ def _soil(lesion: np.ndarray) -> np.ndarray:
 
 def severity(frame: np.ndarray, label: str, xyxy: Sequence[float]) -> float | None:
     """The diseased share in one box. None for a label that names another part, such as `Fruit Rot`."""
-    return None if _NO_LEAF.search(label.lower()) else diseased_share(cut_out(frame, xyxy))
+    other_part = any({word, word.removesuffix("s")} & _NO_LEAF for word in label_words(label))
+    return None if other_part else diseased_share(cut_out(frame, xyxy))
 
 
 def severities(frame: np.ndarray, found: Detections) -> list[float | None]:

@@ -47,3 +47,11 @@ def test_a_classifier_for_another_crop_is_named(caplog):
 def test_a_detector_gives_no_second_opinion():
     with pytest.raises(LeafscoutError, match="strawberry is a detector"):
         require_classifier(Bundle.load("strawberry"))
+
+
+def test_a_classifier_that_overflows_does_not_pass_for_one_that_sees_nothing(monkeypatch):
+    monkeypatch.setattr("engines.runtime.selftest.check", lambda *_: None)
+    with Detector(colour_bundle(gain=1.5e36), backend="cpu") as classifier:
+        assert classifier(np.full((32, 32, 3), (9, 0, 0), np.uint8)).probabilities is not None
+        with pytest.raises(LeafscoutError, match="colours overflowed"):
+            classifier(np.full((32, 32, 3), 255, np.uint8))

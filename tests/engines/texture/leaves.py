@@ -23,7 +23,7 @@ def leaf(spots=0, radius=12, colour=BROWN, seed=0, tissue=GREEN, ground=GREY):
     return image.clip(0, 255).astype(np.uint8), (blade & (sick > 0)).sum() / blade.sum()
 
 
-def colour_bundle(labels=("mould", "healthy", "spot")):
+def colour_bundle(labels=("mould", "healthy", "spot"), gain=0.1):
     """Gives the first label to a blue picture, the second to a green one and the third to a red one."""
     node, info = helper.make_node, helper.make_tensor_value_info
     nodes = [
@@ -38,7 +38,7 @@ def colour_bundle(labels=("mould", "healthy", "spot")):
         "colours",
         [info(INPUT, TensorProto.UINT8, [1, 32, 32, 3])],
         [info(LOGITS, TensorProto.FLOAT, [1, 1, 3])],
-        [numpy_helper.from_array(np.full((1, 1, 3), 0.1, np.float32), "gain")],
+        [numpy_helper.from_array(np.full((1, 1, 3), gain, np.float32), "gain")],
     )
     manifest = Manifest(
         name="colours", task="classify", labels=list(labels), input_size=(32, 32), precisions=["fp32"]

@@ -31,7 +31,8 @@ def test_what_is_no_leaf_has_no_share():
     for other in (np.full((99, 99, 3), GREY, np.uint8), leaf(tissue=(60, 30, 200))[0], image[120:130]):
         assert diseased_share(other) is None
     assert severity(image, "Strawberry leaf spot", (0, 0, 256, 256)) > 0
-    assert severity(image, "Anthracnose_Fruit_Rot", (0, 0, 256, 256)) is None
+    for label in ("Anthracnose_Fruit_Rot", "BlossomBlight", "stems2"):
+        assert severity(image, label, (0, 0, 256, 256)) is None
 
 
 def test_real_healthy_leaves_are_not_called_diseased(shared):
