@@ -78,6 +78,7 @@ def _list_runs(args: argparse.Namespace, matrix: "Matrix", ledger: "Ledger") -> 
 def _report(
     args: argparse.Namespace, matrix: "Matrix", ledger: "Ledger", dataset: "Dataset", out: Path
 ) -> int:
+    from engines.training.data import digest
     from engines.training.search import compare_page, comparison, page
     from engines.training.search.measure import Bench
 
@@ -89,6 +90,12 @@ def _report(
     for talker in ("engines.runtime.detector", "engines.builder"):  # They would announce every bundle.
         logging.getLogger(talker).setLevel(logging.WARNING)
     dataset = dataset.for_labels(ledger.terms["the classes"])
+    if (photos := digest(dataset, ())) != ledger.terms.get("photos", photos):
+        raise LeafscoutError(
+            f"{dataset.root} has other train or val photos than these runs were trained on, so its test "
+            "split may hold photos that they have seen. Give a whole copy of that dataset, or score a "
+            "bundle on this one with `leafscout eval`"
+        )
     bench = Bench(ledger.study, dataset, matrix.entries[0].recipe.task, out, args.precision, args.backend)
     with ledger.alone_on_this_machine():
         report = comparison.compare(matrix, ledger.trials, bench, args.metric.replace("-", "_"))
@@ -99,6 +106,7 @@ def _report(
 def run(args: argparse.Namespace) -> int:
     out = (args.out or Path("runs", "compare")).expanduser()
     with needing_extras():
+        from engines.training.data import digest
         from engines.training.search.ledger import open_ledger
         from engines.training.search.matrix import Matrix, entries
         from engines.training.search.worker import Worker
@@ -117,7 +125,8 @@ def run(args: argparse.Namespace) -> int:
             matrix = Matrix(found, args.seeds, ledger.trials)
             if not args.measure_only:
                 data = {"data": training.digest(), "the classes": list(training.dataset.names)}
-                ledger.agree(data | matrix.terms())
+                # Without the backgrounds too, which a machine that only measures does not have.
+                ledger.agree(data | {"photos": digest(training.dataset, ())} | matrix.terms())
                 log.info("Comparing %d entries over %d seeds", len(found), len(args.seeds))
                 Worker(ledger, matrix, training, out).work()
             if args.train_only:

@@ -72,11 +72,14 @@ def _plan(args: argparse.Namespace, recipe: BaseRecipe, skipped: set[str]) -> "T
     return plan
 
 
-def _hand_over(args: argparse.Namespace, out: Path, recipes: dict[str, BaseRecipe]) -> None:
+def _hand_over(args: argparse.Namespace, out: Path, baseline: BaseRecipe, best: BaseRecipe) -> None:
     command: list[object] = ["leafscout", "compare"]
-    for name, recipe in recipes.items():
+    for name, recipe in (("baseline", baseline), ("best", best)):
         command.append(path := out / f"{name}.yaml")
         write_atomically(path, yaml.safe_dump(recipe.model_dump(), sort_keys=False).encode())
+    if best == baseline:
+        log.info("No trial beat the recipe as it is")
+        return
     command += ["--data", args.data, *(f"--map={old}={new}" for old, new in args.map)]
     command += ["--backgrounds", args.backgrounds] if args.backgrounds else []
     command += ["--out", out / "check"]
@@ -90,6 +93,9 @@ def run(args: argparse.Namespace) -> int:
     if recipe.task == "detect":
         # The epoch is then picked by the same measure as the trial.
         recipe = changed(recipe, {"fitness": "precision-recall"})
+    if getattr(recipe, "score_test", False):
+        log.info("Leaving score_test off: a search does not look at the test split")
+        recipe = changed(recipe, {"score_test": False})
     name = as_text(f"tune-{path.stem}")
     out = (args.out or Path("runs", name)).expanduser()
     with needing_extras():
@@ -130,5 +136,5 @@ def run(args: argparse.Namespace) -> int:
     if (best := best_of(trials)) is None:
         raise LeafscoutError(f"No trial has been completed. See {out / 'report.html'} for each one's state")
     log.info("The best recipe is %s, and its run is %s", out / "best.yaml", out / plan.folder(best))
-    _hand_over(args, out, {"baseline": recipe, "best": plan.recipe(best)})
+    _hand_over(args, out, recipe, plan.recipe(best))
     return 0

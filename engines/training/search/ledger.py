@@ -16,11 +16,12 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from calibration.errors import LeafscoutError
-from calibration.files import prepare_folder
+from calibration.files import as_text, prepare_folder, write_atomically
 from engines.training.base import BaseRecipe
 from engines.training.search.database import Database, Locks
 
 AFRESH = "Give another --out (and, with --storage, another --study) to start afresh"
+MARKER = ".leafscout-study"
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Ledger:
         with _held(self.locks, f"study {self.name}"):
             before = self.terms
             if changed := [key for key in terms if before.get(key, terms[key]) != terms[key]]:
-                told = "; ".join(_difference(key, before[key], terms[key]) for key in changed)
+                told = "; ".join(dict.fromkeys(_difference(key, before[key], terms[key]) for key in changed))
                 raise LeafscoutError(f"The study {self.name!r} was begun with {told}. {AFRESH}")
             self.study.set_user_attr("terms", {**before, **terms})
 
@@ -122,7 +123,7 @@ class Ledger:
 
 
 def _difference(key: str, before: Any, now: Any) -> str:
-    if key == "data":
+    if key in ("data", "photos"):
         return "other photos, labels or backgrounds"
     if isinstance(before, dict) and isinstance(now, dict):
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
@@ -141,6 +142,14 @@ def _held(locks: Locks, group: str) -> Iterator[None]:
         locks.release(group, 0)
 
 
+def _own(out: Path, name: str) -> None:
+    """Every search numbers its trials from 0, so a second one would write over the first one's weights."""
+    if not (out / MARKER).exists():
+        write_atomically(out / MARKER, as_text(name).encode())
+    elif (owner := (out / MARKER).read_text(encoding="utf-8")) != as_text(name):
+        raise LeafscoutError(f"{out} holds the runs of the study {owner!r}, not {name!r}. Give another --out")
+
+
 @contextmanager
 def open_ledger(storage_url: str | None, out: Path, name: str) -> Iterator[Ledger]:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -149,6 +158,7 @@ def open_ledger(storage_url: str | None, out: Path, name: str) -> Iterator[Ledge
     with database.explained(), closing(database.locks()) as locks:
         # Optuna's first use of a database creates its tables, and two workers doing that would collide.
         with _held(locks, "tables"):
+            _own(out, name)
             storage = optuna.storages.RDBStorage(database.url, {**database.options, "pool_pre_ping": True})
             ledger = Ledger(storage, locks, name)
         try:

@@ -10,7 +10,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from calibration.errors import LeafscoutError
 from engines.training.base import BaseRecipe
-from engines.training.search.settings import has_effect, listed, typed
+from engines.training.search.settings import changed, has_effect, listed, require_weights, typed
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ def _values(recipe: BaseRecipe, key: str, text: str, strict: bool) -> list[Any]:
     if strict:
         if not (values := typed(recipe, key, listed(text))):
             raise LeafscoutError(f"{key}={text} lists no values")
+        for value in values:
+            require_weights(changed(recipe, {key: value}))
         return values
     values = []
     for value in listed(text):

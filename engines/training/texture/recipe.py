@@ -32,3 +32,7 @@ class TextureRecipe(BaseRecipe):
     """cross-validate on this many folds of train and val together; 0 or 1 for none"""
     score_test: bool = False
     """also score the network and its baselines on the test split, once nothing is left to choose"""
+
+    def unused_keys(self) -> set[str]:
+        """These change the report, and not the model."""
+        return {"folds", "score_test"}

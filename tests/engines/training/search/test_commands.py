@@ -78,6 +78,20 @@ def test_compare_trains_on_one_machine_and_measures_on_another(run, folders, tmp
     assert sum("seed 2" in line for line in again["missing"]) == 2
     assert sum("another machine" in line for line in again["missing"]) == 1
 
+    # Another split of the same photos would test on what was trained on.
+    seen = next(folders.glob("train/*/*.jpg"))
+    seen.rename(folders / "test" / seen.parent.name / seen.name)
+    assert "photos that they have seen" in run(*command, status=1)
+
+
+def test_tune_keeps_to_validation_and_to_a_folder_of_its_own(run, folders, tmp_path):
+    command = ["tune", "tomato-texture", "--data", folders, "--out", tmp_path / "out", "--method", "ofat"]
+    command += ["--set=epochs=2", "--set=score_test=true", "--factor=folds=0,2", "--factor=keep=6"]
+    report = run(*command)
+    assert (len(report["trials"]), report["skipped"]) == (2, ["folds"])
+    assert "test" not in json.loads((tmp_path / "out/trial-0/texture.json").read_text())
+    assert "runs of the study 'tune-tomato-texture'" in run(*command, "--study", "other", status=1)
+
 
 def test_compare_takes_an_older_yolo(run, ovals, tmp_path):
     settings = ("model=yolov5", "p2=no", "cafm=no", "imgsz=64", "epochs=1", "batch=4", "optimizer=RAdam")
@@ -95,6 +109,7 @@ def test_compare_takes_an_older_yolo(run, ovals, tmp_path):
         (["tune", "--method", "tpe", "--factor", "lr=0.1"], "does not use --factor"),
         (["tune", "--method", "ofat", "--factor", "mosaic=0,1"], "Nothing is left to search"),
         (["tune", "--set", "weights=typo.pt"], "typo.pt is not a file"),
+        (["tune", "--factor", "weights=none,typo.pt"], "typo.pt is not a file"),
         (["tune", "--report-only"], "has no trials"),
         (["compare", "--metric", "map50"], "have no map50"),
         (["compare", "--measure-only"], "none of these runs"),
