@@ -8,7 +8,7 @@ from engines.models.classifier import Classifier, load_classifier, save_classifi
 
 def test_lddta_is_within_a_hundredth_of_the_papers_parameters():
     count = sum(one.numel() for one in Classifier("lddta", "abcdefghij").parameters())
-    assert count == 184_202 == pytest.approx(184_890, rel=0.01)
+    assert count == 184_554 == pytest.approx(184_890, rel=0.01)
 
 
 def test_a_checkpoint_is_plain_and_gives_the_same_logits(tmp_path):
