@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from calibration.errors import LeafscoutError
+from engines.models.pretrained import from_the_hub
 from engines.training.recipe import Recipe
 
 # 14-pixel patches then line up with the detector's 16-pixel cells.
@@ -29,7 +30,7 @@ def _load(name: str) -> nn.Module:
         raise LeafscoutError(f"teacher: timm has no model {name!r}. Try resnet18.a1_in1k, or none")
     any_size = {"dynamic_img_size": True} if name.startswith(("vit_", "deit", "eva")) else {}
     try:
-        network = timm.create_model(name, pretrained=True, **any_size)
+        network = from_the_hub(name, **any_size)
     except Exception as error:  # The hub's client has errors of many families.
         raise LeafscoutError(
             f"Cannot get the teacher {name} from Hugging Face ({error}). "
