@@ -2,6 +2,7 @@ import cv2
 import numpy as np
 import pytest
 import timm
+import torch
 
 from engines.training.recipe import find_recipe, load_recipe
 
@@ -23,6 +24,14 @@ def photo(path, seed, colour=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     cv2.imencode(path.suffix, image)[1].tofile(path)
     return x / 96, y / 64, half_width / 48, half_height / 32
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_process_as_it_was(monkeypatch):
+    monkeypatch.setenv("YOLO_VERBOSE", "false")
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

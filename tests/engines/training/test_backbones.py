@@ -17,7 +17,6 @@ PRECISIONS = ("fp16", "int8") if ALL else ("fp16",)
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_training_step_and_an_engine(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("YOLO_VERBOSE", "false")
     monkeypatch.chdir(tmp_path)
     for number in range(6):
         label, colour = list(COLOURS.items())[number % 2]

@@ -24,14 +24,6 @@ from tests.engines.training.conftest import COLOURS, TINY, tiny_recipe
 CPU = choose_hardware("cpu", 1, allow_bfloat16=False)
 
 
-@pytest.fixture(autouse=True)
-def _leave_the_process_as_it_was(monkeypatch):
-    monkeypatch.setenv("YOLO_VERBOSE", "false")
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def command(data, out, *more):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in TINY.items()]
     where = ["--device=cpu", "--threads=1", f"--data={data}", f"--out={out}"]
