@@ -1,6 +1,5 @@
 """The stand-in's execution context: a network that PyTorch runs on the caller's own GPU memory."""
 
-import logging
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,15 +37,6 @@ class Context:
         return self._tensors[name][0]
 
     def execute_async_v3(self, stream: int) -> bool:
-        try:
-            return self._execute(stream)
-        except Exception:
-            logging.exception("FALLBACK: the child graph failed")
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-                self._compute()
-            return True
-
-    def _execute(self, stream: int) -> bool:
         driver = self._driver
         self._graph = self._graph or self._capture()
         if not int(checked(driver.cuStreamIsCapturing(stream))):
