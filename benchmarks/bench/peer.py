@@ -48,6 +48,7 @@ def export_peer(weights: Path, size: tuple[int, int], photos: Sequence[Path], gp
             "imgsz": size[::-1],
             "data": str(write_yolo(calibration, Path(folder) / "data")),
         }
+        model.args = {"data": settings["data"]} | model.args  # Our own checkpoints name no dataset.
         shutil.move(Exporter(overrides=settings)(model=model), target)
     return target
 
