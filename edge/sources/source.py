@@ -16,7 +16,7 @@ from edge.frame import Frame
 log = logging.getLogger(__name__)
 
 MAX_VIDEO_PIXELS = 8192 * 4320
-READ_AHEAD_FRAMES, READ_AHEAD_BYTES = 4, 24 << 20
+READ_AHEAD_FRAMES, READ_AHEAD_BYTES = 2, 24 << 20
 SILENCE_S = 3.0
 """A camera that sends nothing for this long is opened again."""
 OPEN_TIMEOUT_S = 8.0

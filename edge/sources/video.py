@@ -24,7 +24,8 @@ def upright_bgr(picture: av.VideoFrame, converter: VideoReformatter) -> np.ndarr
     """Pass one converter for a whole stream: setting it up costs more than a conversion."""
     image = converter.reformat(picture, format="bgr24").to_ndarray()
     turn = _TURNS.get(picture.rotation % 360)
-    return np.ascontiguousarray(image) if turn is None else cv2.rotate(image, turn)
+    # A copy, since glibc reuses FFmpeg's aligned buffers poorly if several are held at once.
+    return image.copy() if turn is None else cv2.rotate(image, turn)
 
 
 def video_stream(container: InputContainer) -> av.VideoStream:

@@ -19,8 +19,8 @@ _A, _B = 0.92703, 0.08022
 _BUMP_ENDS = _A / _B
 # Finer steps would show the error, and could take a level below zero.
 _FINEST_STEP = 0.02
-# Each rewritten layer takes 2 ms longer to load, which a smaller one would be slow to earn back.
-_LEAST_VALUES = 30_000
+# Each rewritten layer costs 2 ms and 0.3 MiB for each stream that loads it. A smaller one gains too little.
+_LEAST_VALUES = 50_000
 # Scaled by this, the input gives twice the bump with no further factor.
 _SCALE = _B * 2 ** (1 / 8)
 

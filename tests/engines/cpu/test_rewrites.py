@@ -24,7 +24,7 @@ def layer(activation, step):
         make_node("QuantizeLinear", ["y", "step", "zero"], ["q"]),
         make_node("DequantizeLinear", ["q", "step", "zero"], ["out"]),
     ]
-    ends = [[make_tensor_value_info(it, onnx.TensorProto.FLOAT, [1, 1, 1, 40001])] for it in ("image", "out")]
+    ends = [[make_tensor_value_info(it, onnx.TensorProto.FLOAT, [1, 1, 1, 60001])] for it in ("image", "out")]
     tensors = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
     return make_model(make_graph(nodes, "layer", *ends, tensors), opset_imports=[make_opsetid("", 19)])
 
@@ -40,7 +40,7 @@ def kinds(model):
 def test_the_quick_silu_adds_at_most_its_stated_error_to_rounding(step):
     model = with_quick_silu(to_unsigned(layer(SILU, step)))
     assert ("Sigmoid" in kinds(model)) == (step == 0.001)
-    x = np.sinh(np.linspace(-6.5, 6.5, 40001)).reshape(1, 1, 1, -1)
+    x = np.sinh(np.linspace(-6.5, 6.5, 60001)).reshape(1, 1, 1, -1)
     core = ov.Core()
     compiled = core.compile_model(
         core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
