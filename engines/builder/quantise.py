@@ -13,6 +13,7 @@ from onnx.helper import make_node
 
 from engines.builder.activations import Activations
 from engines.runtime.graph import MOVES_VALUES, Wiring, rebuild
+from engines.runtime.head import BOX_BINS
 
 
 def _as_scale(limit: np.ndarray | float) -> np.ndarray:
@@ -32,8 +33,10 @@ class Quantiser:
         ]
         self.layers = [node.name for node in self._convolutions]
         self.scales: dict[str, np.ndarray] = {}
+        unclipped = self._class_branch_inputs()
         for group in self._groups(self._tensors_for(self._convolutions)):
-            self.scales |= dict.fromkeys(group, _as_scale(activations.best_range(group)))
+            limit = max([activations.best_range(group), *(activations.peaks[it] for it in group & unclipped)])
+            self.scales |= dict.fromkeys(group, _as_scale(limit))
         # A camera may see brighter things than any calibration image held.
         self.scales[convolutions[0].input[0]] = _as_scale(1.0)
 
@@ -59,6 +62,13 @@ class Quantiser:
                     make_node("DequantizeLinear", [f"{name}/q", *shared], [f"{name}/dq"], f"{name}/DQ")
                 )
         return rebuild(self._model, nodes, constants)
+
+    def _class_branch_inputs(self) -> set[str]:
+        """Their rare large values are the findings, so clipping them lowers the best scores."""
+        if BOX_BINS not in self._wiring.producer:
+            return set()
+        others = {node.name for node in self._wiring.upstream([BOX_BINS])}
+        return {node.input[0] for node in self._convolutions if node.name not in others}
 
     def _weights(self, conv: onnx.NodeProto, constants: dict[str, np.ndarray]) -> onnx.NodeProto:
         weights = self._wiring.value(conv.input[1])

@@ -103,3 +103,14 @@ def test_the_layer_with_a_spoilt_scale_ranks_as_the_most_sensitive():
 )
 def test_the_input_takes_the_frames_shape(imgsz, frame, expected):
     assert BuildOptions("m", imgsz=imgsz, frame=frame).input_size(320, 32) == expected
+
+
+def test_only_what_the_class_branch_reads_is_never_clipped():
+    graph = graph_of("yolo11n", "fp32")
+    activations = Activations(graph, noise(SIZE))
+    activations.peaks = {name: 3 * peak for name, peak in activations.peaks.items()}  # A rare large value.
+    scales = Quantiser(graph, activations, []).scales
+    whole = {name for name, scale in scales.items() if scale * 127 > 0.99 * activations.peaks[name]}
+    read = {node.input[0] for node in graph.graph.node if node.op_type == "Conv" and "/cv3." in node.name}
+    assert whole >= read & set(scales) != set()
+    assert not any("/cv2." in name or name.startswith("/model.0/act") for name in whole)
