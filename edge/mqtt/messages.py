@@ -3,7 +3,16 @@
 from datetime import timezone
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from edge.position.place import Position
 
@@ -90,6 +99,10 @@ class RemarkedDetection(Detection):
     """Only from `detect --severity`."""
     second_opinion: Opinion | None = None
     """Only from `detect --second-opinion`."""
+
+    @model_serializer(mode="wrap")
+    def _without_absent_remarks(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {key: value for key, value in serialise(self).items() if value is not None}
 
 
 class FrameResult(Message):
