@@ -1,7 +1,6 @@
 """From a finding's confirmation to its alert at a subscriber, in the daemon, while it watches a row go by.
 
-The time includes cropping and encoding the photo, the flush to disk, and the wait behind the other findings
-that the same frame confirmed.
+The time includes the flush to disk. The camera, the broker and the subscriber share the daemon's cores.
 """
 
 import argparse

@@ -28,6 +28,8 @@ from engines.runtime.severity import severity
 IDLE_S = 0.1
 LIVE_OPINIONS_S, FILE_OPINION_S = 1.0, 3.0
 """The wait for second opinions: on all of a camera's frame, which is unwatched meanwhile, or on one alert."""
+HEAD_START_S = 0.002
+"""A camera's pictures wait this long, which leaves a core and the outbox free for sending their alerts."""
 
 
 class _Job(NamedTuple):
@@ -186,13 +188,14 @@ class Pipeline:
 
     def _alert(self, camera: Camera, lane: Lane, findings: list[Finding]) -> None:
         began_s = time.monotonic()
+        drafts: dict[Finding, AlertDraft] = {}
         for finding in findings:
             frame = finding.frame
             position = self._locator.locate(frame, finding.xyxy, camera.mount)
             if self._locator.is_repeat(finding.label, position):
                 continue
             x1, y1, x2, y2 = (round(edge, 1) for edge in finding.xyxy)
-            draft = AlertDraft(
+            drafts[finding] = AlertDraft(
                 camera=camera.name,
                 source=_origin(camera, frame),
                 time=self._clock.at(frame.captured_s),
@@ -208,8 +211,15 @@ class Pipeline:
                 severity=severity(frame.image, finding.label, finding.xyxy) if self._severity else None,
                 second_opinion=self._opinion(lane, finding, began_s),
             )
+        if not drafts:
+            return
+        alerts = self._uplink.alerts(list(drafts.values()))
+        if camera.source.live:
+            time.sleep(HEAD_START_S)
+        for finding, alert in zip(drafts, alerts, strict=True):
             photo = finding.photo()
-            self.on_alert(self._uplink.alert(draft, photo), photo)
+            self._uplink.picture(alert, photo)
+            self.on_alert(alert, photo)
             camera.alerts += 1
 
     def _opinion(self, lane: Lane, finding: Finding, began_s: float) -> Opinion | None:

@@ -10,10 +10,11 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from calibration.errors import LeafscoutError
 from edge.mqtt import folder
@@ -26,6 +27,8 @@ FILE_NAME = "outbox.db"
 MAX_PICTURE_BYTES = 4 * MIB
 MEMORY_BYTES = 16 * MIB
 RETRY_S = 5.0
+
+T = TypeVar("T")
 
 
 class Outbox:
@@ -55,43 +58,59 @@ class Outbox:
             self.close()
             raise
 
-    def add(self, draft: AlertDraft, jpeg: bytes | None) -> Alert:
-        alert_id = uuid.uuid4().hex
+    def add(self, drafts: Sequence[AlertDraft]) -> list[Alert]:
+        """Number them and keep them, with one flush for all."""
+        ids = [uuid.uuid4().hex for _ in drafts]
+
+        def write(store: Store) -> list[Alert]:
+            common = {"epoch": store.epoch, "device": self._device_id}
+            alerts = [
+                Alert.model_validate({**dict(draft), **common, "id": alert_id, "seq": seq})
+                for seq, (alert_id, draft) in enumerate(zip(ids, drafts, strict=True), store.last_seq + 1)
+            ]
+            store.add(("alerts", self._row(alert, alert.model_dump_json().encode())) for alert in alerts)
+            return alerts
+
+        return self._keep(write)
+
+    def attach(self, alert: Alert, jpeg: bytes) -> None:
+        if len(jpeg) > (limit := min(MAX_PICTURE_BYTES, self._max_bytes // 8)):
+            with self._lock:
+                self._problems.report("drop", f"a picture was over {limit} bytes, and was dropped")
+                self._dropped["pictures"] += 1
+            return
+
+        def write(store: Store) -> None:
+            if store is self._disk and self._is_nearly_full():
+                store.recycle_picture()
+                store = self._memory
+            store.add([("pictures", self._row(alert, jpeg))])
+
+        self._keep(write)
+
+    def _keep(self, write: Callable[[Store], T]) -> T:
+        """Write to the disk, or else to memory, and report what had to make room."""
         with self._lock:
             if self._closed:
                 raise RuntimeError("the outbox is closed")
-            if jpeg and len(jpeg) > (limit := min(MAX_PICTURE_BYTES, self._max_bytes // 8)):
-                self._problems.report("drop", f"a picture was over {limit} bytes, and was dropped")
-                self._dropped["pictures"] += 1
-                jpeg = None
             self._recover()
             lost = self._lost()
-            alert = None
-            for _ in range(2):  # The first try may find the store damaged, and get a new one.
-                if not alert and self._disk and self._retry_s is None:
-                    with self._guard():
-                        alert = self._write(self._disk, alert_id, draft, jpeg)
-            alert = alert or self._write(self._memory, alert_id, draft, jpeg)
-            if self._lost() > lost:
-                self._problems.report(
-                    "drop",
-                    "the outbox is full, and drops the oldest unsent pictures, then alerts: "
-                    "reach the broker, or give it room (max_mb in [outbox], and free disk space)",
-                )
-            return alert
+            try:
+                for _ in range(2):  # The first try may find the store damaged, and get a new one.
+                    if self._disk and self._retry_s is None:
+                        with self._guard():
+                            return write(self._disk)
+                return write(self._memory)
+            finally:
+                if self._lost() > lost:
+                    self._problems.report(
+                        "drop",
+                        "the outbox is full, and drops the oldest unsent pictures, then alerts: "
+                        "reach the broker, or give it room (max_mb in [outbox], and free disk space)",
+                    )
 
-    def _write(self, store: Store, alert_id: str, draft: AlertDraft, jpeg: bytes | None) -> Alert:
-        numbering = {"id": alert_id, "epoch": store.epoch, "seq": store.last_seq + 1}
-        alert = Alert.model_validate({**dict(draft), **numbering, "device": self._device_id})
-        row = Row(self._next_n(), alert.id, alert.epoch, alert.seq, alert.model_dump_json().encode())
-        picture: list[tuple[Kind, Row]] = [("pictures", row._replace(body=jpeg))] if jpeg else []
-        if store is self._disk and self._is_nearly_full():
-            store.recycle_picture()
-            store.add([("alerts", row)])
-            self._memory.add(picture)
-        else:
-            store.add([("alerts", row), *picture])
-        return alert
+    def _row(self, alert: Alert, body: bytes) -> Row:
+        return Row(self._next_n(), alert.id, alert.epoch, alert.seq, body)
 
     def _next_n(self) -> int:
         self._n += 1

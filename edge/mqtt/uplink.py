@@ -3,6 +3,7 @@
 import threading
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,21 @@ class Uplink:
         """After `close`: how many alerts reached neither the disk nor the broker."""
         return self._outbox.lost
 
-    def alert(self, draft: AlertDraft, jpeg: bytes | None = None) -> Alert:
+    def alerts(self, drafts: Sequence[AlertDraft]) -> list[Alert]:
         """On disk when this returns, or else in memory, with `durable` false in `health()`."""
-        alert = self._outbox.add(draft, jpeg)
+        alerts = self._outbox.add(drafts)
         self._link.wake()
+        return alerts
+
+    def picture(self, alert: Alert, jpeg: bytes) -> None:
+        """Apart from its alert, which need not wait for it to be encoded and stored."""
+        self._outbox.attach(alert, jpeg)
+        self._link.wake()
+
+    def alert(self, draft: AlertDraft, jpeg: bytes | None = None) -> Alert:
+        (alert,) = self.alerts([draft])
+        if jpeg:
+            self.picture(alert, jpeg)
         return alert
 
     def detections(self, record: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from calibration.errors import LeafscoutError
 from edge import clock, sight
 from edge import daemon as daemon_module
 from edge.frame import Frame
+from edge.scouting.finding import Finding
 from edge.sources import FileSource, LiveSource
 from edge.status import Status
 from tests.edge.broker import free_port, wait_for
@@ -130,6 +131,19 @@ def test_a_lesion_at_the_edge_of_a_bare_picture_still_alerts(tmp_path, broker):
     frames = [Frame(image, 0, time.monotonic(), 0, tmp_path / "a.jpg")]
     daemon, _ = spot_daemon(tmp_path, broker.url, {"left": FileSource("bare", frames)})
     assert (daemon.run(), daemon.cameras[0].alerts) == (0, 1)
+
+
+def test_all_of_a_frames_alerts_arrive_before_a_picture_is_made(tmp_path, broker, seen, monkeypatch):
+    def photo(finding):
+        seen.wait("alerts", 2, timeout_s=20)
+        return b"%d" % finding.xyxy[0]
+
+    monkeypatch.setattr(Finding, "photo", photo)
+    frames = [Frame(np.hstack([ROW.view(0)] * 2), 0, time.monotonic(), 0, tmp_path / "a.jpg")]
+    daemon, _ = spot_daemon(tmp_path, broker.url, {"left": FileSource("two", frames)})
+    assert daemon.run() == 0
+    pictures = {message.topic.split("/")[-1]: message.payload for message in seen.wait("images", 2)}
+    assert pictures == {alert["id"]: b"%d" % alert["box"][0] for alert in seen.json("alerts")}
 
 
 def test_alerts_that_reach_neither_disk_nor_broker_fail_the_run(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from edge.mqtt.outbox import Outbox
 from edge.mqtt.problems import Problems
 from edge.mqtt.settings import OutboxSettings
 from edge.mqtt.store import MIB, Row, Store
+from tests.edge.mqtt.keeping import put
 
 
 def opened(path, problems=None, max_mb=64):
@@ -44,14 +45,15 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@given(st.lists(st.sampled_from(["add", "add", "send oldest", "send newest", "reopen"]), max_size=15))
+@given(st.lists(st.sampled_from(["add", "add three", "send oldest", "send newest", "reopen"]), max_size=15))
 def test_any_history_keeps_order_and_numbering(steps):
     with tempfile.TemporaryDirectory() as name:
         box, made, unsent = opened(Path(name)).thing, [], []
         for step in steps:
-            if step == "add":
-                made.append(box.add(draft(), None))
-                unsent.append(made[-1])
+            if step.startswith("add"):
+                added = box.add([draft()] * (1 if step == "add" else 3))
+                made += added
+                unsent += added
             elif step == "reopen":
                 box.close()
                 box = opened(Path(name)).thing
@@ -67,18 +69,28 @@ def test_any_history_keeps_order_and_numbering(steps):
             assert [row[0] for row in db.execute("SELECT id FROM alerts ORDER BY n")] == ids(made)
 
 
+def test_alerts_that_the_disk_takes_only_part_of_all_wait_in_memory(tmp_path):
+    with opened(tmp_path) as box, files_limited_to((tmp_path / "outbox.db-wal").stat().st_size + 50_000):
+        made = box.add([draft(frame) for frame in range(500)])
+        assert not box.health().durable
+        assert ids(waiting(box)) == ids(made)
+    with opened(tmp_path) as box:
+        assert ids(waiting(box)) == ids(made)
+    assert [(alert.frame, alert.seq) for alert in made] == [(n, n + 1) for n in range(500)]
+
+
 def test_a_renamed_device_starts_an_epoch_and_still_sends_what_waited(tmp_path):
     with opened(tmp_path) as box:
-        old = box.add(draft(), None)
+        old = put(box, draft())
     with closing(Outbox(tmp_path, OutboxSettings(), "clone", Problems())) as box:
-        new = box.add(draft(), None)
+        new = put(box, draft())
         assert ids(waiting(box)) == [old.id, new.id]
     assert (new.device, new.seq, new.epoch != old.epoch) == ("clone", 1, True)
 
 
 def test_threads_share_one_numbering(tmp_path):
     with opened(tmp_path) as box, ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda frame: box.add(draft(frame), None), range(100)))
+        list(pool.map(lambda frame: put(box, draft(frame)), range(100)))
         assert [json.loads(row.body)["seq"] for row in waiting(box)] == list(range(1, 101))
 
 
@@ -86,12 +98,12 @@ def test_the_cap_takes_pictures_then_sent_alerts_then_the_oldest_and_counts_each
     problems, order = Problems(), []
     with opened(tmp_path, problems, max_mb=1) as box:
         for number in range(40):
-            box.add(draft(), bytes(10_000))
+            put(box, draft(), bytes(10_000))
             if number == 19:
                 for kind in ("alerts", "pictures"):
                     box.mark_sent(kind, waiting(box, kind))
         for _ in range(600):
-            last = box.add(draft(label="x" * 1500), None)
+            last = put(box, draft(label="x" * 1500))
             health = box.health()
             assert health.disk_bytes <= MIB
             order += [name for name, count in health.dropped if count and name not in order]
@@ -110,13 +122,13 @@ def test_old_sent_alerts_do_not_crowd_out_new_pictures(tmp_path):
         assert store.dropped["alerts"]
         store.mark_sent("alerts", [(row.n, row.id) for row in waiting(store)])
     with opened(tmp_path, max_mb=1) as box:
-        made = [box.add(draft(), bytes(30_000)) for _ in range(5)]
+        made = [put(box, draft(), bytes(30_000)) for _ in range(5)]
         assert ids(waiting(box, "pictures")) == ids(made)
 
 
 def test_a_lowered_cap_gives_the_space_back(tmp_path):
     with opened(tmp_path) as box:
-        made = [box.add(draft(), bytes(100_000)) for _ in range(50)]
+        made = [put(box, draft(), bytes(100_000)) for _ in range(50)]
     with opened(tmp_path, max_mb=1) as box:
         assert box.health().disk_bytes <= MIB
         assert ids(waiting(box)) == ids(made)
@@ -124,7 +136,7 @@ def test_a_lowered_cap_gives_the_space_back(tmp_path):
 
 def test_a_huge_picture_is_counted_and_its_alert_kept(tmp_path):
     with opened(tmp_path) as box:
-        box.add(draft(), bytes(4 * MIB + 1))
+        put(box, draft(), bytes(4 * MIB + 1))
     with opened(tmp_path) as box:
         health = box.health()
         assert (health.backlog, health.picture_backlog, health.dropped.pictures) == (1, 0, 1)
@@ -135,11 +147,11 @@ def test_a_full_disk_loses_nothing_and_reuses_no_number(tmp_path, monkeypatch, f
     monkeypatch.setattr(outbox, "RETRY_S", 0)
     problems = Problems()
     with opened(tmp_path) as box:
-        made = [box.add(draft(), b"jpeg") for _ in range(3)]
+        made = [put(box, draft(), b"jpeg") for _ in range(3)]
     box = None if from_the_start else opened(tmp_path, problems).thing
     with files_limited_to(0):
         box = box or opened(tmp_path, problems).thing
-        made += [box.add(draft(), b"jpeg") for _ in range(3)]
+        made += [put(box, draft(), b"jpeg") for _ in range(3)]
         health, problem, held = box.health(), problems.current, waiting(box)
         box.mark_sent("alerts", [held[0], held[-1]])
         left = waiting(box)
@@ -147,7 +159,7 @@ def test_a_full_disk_loses_nothing_and_reuses_no_number(tmp_path, monkeypatch, f
     assert "free some space" in problem
     assert ids(held)[-3:] == ids(made[3:])
     assert left == held[1:-1]
-    made.append(box.add(draft(), b"jpeg"))
+    made.append(put(box, draft(), b"jpeg"))
     assert box.health().durable
     assert problems.current is None
     box.close()
@@ -162,7 +174,7 @@ def test_the_last_of_the_disk_is_left_to_alerts(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "RESERVE_BYTES", 1 << 60)
     problems = Problems()
     with opened(tmp_path, problems) as box:
-        made = [box.add(draft(), bytes(200_000)) for _ in range(10)]
+        made = [put(box, draft(), bytes(200_000)) for _ in range(10)]
         assert box.health().durable
         assert box.health().disk_bytes < MIB
         assert ids(waiting(box, "pictures")) == ids(made)
@@ -184,14 +196,14 @@ DAMAGE = {
 @pytest.mark.parametrize(("spoil", "at_least"), DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_store_is_kept_aside_and_salvaged(tmp_path, spoil, at_least):
     with opened(tmp_path) as box:
-        made = [box.add(draft(frame), None) for frame in range(200)]
+        made = [put(box, draft(frame)) for frame in range(200)]
     content = (tmp_path / "outbox.db").read_bytes()
     spoilt = spoil(content, content.rindex(b'"frame":120,'))
     (tmp_path / "outbox.db").write_bytes(spoilt)
     problems = Problems()
     with opened(tmp_path, problems) as box:
         waiting(box)
-        fresh = box.add(draft(), None)
+        fresh = put(box, draft())
         bodies = [row.body.decode() for row in waiting(box)]
         assert box.health().durable
     assert (fresh.seq, fresh.epoch != made[0].epoch) == (1, True)

@@ -20,6 +20,7 @@ from edge.station import views
 from edge.station.schema import schemas
 from tests.conftest import ROOT
 from tests.edge.broker import wait_for
+from tests.edge.mqtt.keeping import put
 from tests.edge.station.conftest import JPEG, NASTY_DEVICE
 
 
@@ -38,7 +39,7 @@ def test_a_station_that_was_away_while_the_broker_lost_its_queue_gets_every_aler
         ground.station(stack)
     outbox = Outbox(ground.folder / "device", OutboxSettings(), "rig", Problems())
     drafts = [AlertDraft(**dict(alert("rig", 1, photo_box=(0, 0, 1, 1)))) for _ in range(68)]
-    made = [outbox.add(draft, JPEG) for draft in drafts]
+    made = [put(outbox, draft, JPEG) for draft in drafts]
     outbox.close()
     full = Store(ground.folder / "device/outbox.db", 1 << 30, "rig")
     assert full._drop("alerts", False) == 8

@@ -16,6 +16,7 @@ from edge.mqtt.settings import OutboxSettings
 from edge.position.track import TrackLog, TrackPoint
 from edge.station.catalogue import Verdict
 from edge.station.database import StoredAlert
+from tests.edge.mqtt.keeping import put
 from tests.edge.station.conftest import JPEG, NASTY_DEVICE, NASTY_LABEL
 
 NOON = datetime(2024, 6, 1, 12, tzinfo=timezone.utc)
@@ -46,7 +47,7 @@ def folder(request, tmp_path):
         outbox = Outbox(tmp_path, OutboxSettings(), NASTY_DEVICE, Problems())
         request.addfinalizer(outbox.close)
         for each, jpeg in zip(alerts, (JPEG, None), strict=True):
-            outbox.add(AlertDraft(**dict(each)), jpeg)
+            put(outbox, AlertDraft(**dict(each)), jpeg)
         TrackLog(tmp_path).append(point)
     return tmp_path
 
