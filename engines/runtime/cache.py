@@ -1,4 +1,4 @@
-"""Compiled models on disk. Each is tied to one graph, runtime and processor, and can be made again."""
+"""Compiled models, and whatever else is slow to make, on disk. Each can be made again."""
 
 import hashlib
 import logging
@@ -25,7 +25,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 class CacheEntry:
-    """One compiled model. `made_from` is everything that would make it stale."""
+    """`made_from` is everything that would make it stale."""
 
     def __init__(self, label: str, *made_from: str | bytes) -> None:
         digest = hashlib.sha256()
@@ -41,7 +41,7 @@ class CacheEntry:
                 with suppress(OSError):
                     self.path.touch()
                 return content
-            log.warning("%s is damaged: compiling it again", self.path)
+            log.warning("%s is damaged: making it again", self.path)
         content = make()
         try:
             write_atomically(self.path, _checksum(content) + content)
@@ -50,7 +50,7 @@ class CacheEntry:
                 if old != self.path:  # A clock that was set back makes the new entry look old.
                     old.unlink(missing_ok=True)
         except OSError as error:
-            log.warning("Cannot cache the compiled model (%s): set LEAFSCOUT_CACHE_DIR", error)
+            log.warning("Cannot cache %s (%s): set LEAFSCOUT_CACHE_DIR", self.path.name, error)
         return content
 
     def discard(self) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +59,18 @@ def hold_out(backgrounds: Mapping[str, Sample], share: float) -> list[str]:
     return kept_back
 
 
+def balanced(samples: Sequence[Sample]) -> list[Sample]:
+    """Each photo twice if its rarest class is in a quarter as many photos as the commonest, and so on."""
+    photos = Counter(class_id for sample in samples for class_id in set(sample.class_ids))
+    most = max(photos.values())
+    rarity = (most / min((photos[class_id] for class_id in s.class_ids), default=most) for s in samples)
+    return [
+        sample
+        for sample, times in zip(samples, rarity, strict=True)
+        for _ in range(min(round(math.sqrt(times)), MAX_REPEATS))
+    ]
+
+
 def training_set(dataset: Dataset, backgrounds: Sequence[Sample], recipe: Recipe) -> Dataset:
     """The dataset as plain boxes, with the backgrounds among its training photos."""
     if dataset.format == "folders":
@@ -73,6 +86,8 @@ def training_set(dataset: Dataset, backgrounds: Sequence[Sample], recipe: Recipe
     for name, objects in zip(dataset.names, dataset.count_objects(splits["train"]), strict=True):
         if not objects:
             log.warning("%r has no objects in the train split, so the model will never find it", name)
+    if recipe.balance:
+        splits["train"] = balanced(splits["train"])
     if backgrounds:
         repeats = math.ceil(recipe.background_share * len(splits["train"]) / len(backgrounds))
         splits["train"] += list(backgrounds) * min(max(repeats, 1), MAX_REPEATS)

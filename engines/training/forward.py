@@ -9,7 +9,6 @@ from ultralytics.nn.modules import Concat
 from ultralytics.nn.tasks import DetectionModel
 
 from engines.training.hardware import Hardware
-from engines.training.teacher import Teacher
 
 Outputs = tuple[torch.Tensor, ...]
 
@@ -20,12 +19,11 @@ def first_join(model: DetectionModel) -> nn.Module:
 
 
 class Forward(nn.Module):
-    """From images to the box bins, the class logits, the teacher's disagreement and the head's inputs."""
+    """From images to the box bins, the class logits, the features for a teacher and the head's inputs."""
 
-    def __init__(self, model: DetectionModel, teacher: Teacher | None, hardware: Hardware) -> None:
+    def __init__(self, model: DetectionModel, hardware: Hardware) -> None:
         super().__init__()
-        self.model, self.teacher, self.bfloat16 = model, teacher, hardware.bfloat16
-        self.projector = teacher.projector if teacher else None
+        self.model, self.bfloat16 = model, hardware.bfloat16
         self._joined: list[torch.Tensor] = []
         first_join(model).register_forward_hook(lambda _, __, output: self._joined.append(output))
 
@@ -33,10 +31,9 @@ class Forward(nn.Module):
         # A graph would keep using the cached casts of the weights that it was captured with.
         with torch.autocast(images.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
             found, features = self.model.predict(images), self._joined.pop()
-            lesson = self.teacher.disagreement(images, features) if self.teacher else images.new_zeros(())
         # bfloat16 counts whole pixels only up to 256, which is too coarse for boxes and anchors.
         levels = (level.detach()[:, :1].float() for level in found["feats"])
-        return found["boxes"].float(), found["scores"].float(), lesson, *levels
+        return found["boxes"].float(), found["scores"].float(), features.float(), *levels
 
 
 def replayed(forward: Forward, sample: torch.Tensor) -> Callable[[torch.Tensor], Outputs]:
@@ -52,9 +49,4 @@ def replayed(forward: Forward, sample: torch.Tensor) -> Callable[[torch.Tensor],
     eager = forward.forward
     graph = torch.cuda.make_graphed_callables(forward, (sample,)) if roomy else eager
     forward.load_state_dict(before)  # The sample has moved the batch norms' statistics.
-
-    def run(images: torch.Tensor) -> Outputs:
-        boxes, scores, lesson, *levels = (graph if images.shape == sample.shape else eager)(images)
-        return boxes, scores, lesson.clone(), *levels  # The epoch's mean keeps it past the next replay.
-
-    return run
+    return lambda images: (graph if images.shape == sample.shape else eager)(images)

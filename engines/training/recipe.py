@@ -45,8 +45,8 @@ class Recipe(BaseRecipe):
     """images in a batch"""
     nominal_batch: Count = 0
     """accumulate gradients over this many images for each step; 0 steps after every batch"""
-    optimizer: Literal["SGD", "Adam", "Adamax", "AdamW", "NAdam", "RAdam"]
-    """SGD, Adam, Adamax, AdamW, NAdam or RAdam"""
+    optimizer: Literal["SGD", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "Muon"]
+    """SGD, Adam, Adamax, AdamW, NAdam, RAdam or Muon"""
     lr: float = Field(gt=0, le=1)
     """the learning rate after the warm-up; it ends at a hundredth of this"""
     momentum: float = Field(0.9, gt=0, lt=1)
@@ -59,6 +59,8 @@ class Recipe(BaseRecipe):
     """epochs over which the rate rises"""
     ema: float = Field(0.9999, ge=0, lt=1)
     """the highest decay of the weights' moving average, which is what is saved"""
+    class_weight: float = Field(0.5, gt=0)
+    """the weight of the class loss, beside 7.5 for the boxes' overlap"""
     bfloat16: bool = True
     """train in bfloat16 where the processor has it natively"""
 
@@ -72,13 +74,13 @@ class Recipe(BaseRecipe):
     """zoom by up to this share, either way"""
     any_way_up: bool = False
     """turn photos by right angles, besides mirroring them"""
+    balance: bool = False
+    """repeat the photos of rare classes, by the square root of how rare they are"""
 
     teacher: str = Field("none", min_length=1)
     """a pretrained timm model whose features the backbone learns, fetched from Hugging Face; or none"""
     teacher_weight: float = Field(8, gt=0)
     """the weight of the teacher's loss at the start; it fades to 0"""
-    teacher_share: float = Field(0.25, gt=0, le=1)
-    """the share of each batch that the teacher sees"""
 
     background_share: Share = 0.08
     """repeat the --backgrounds until they number this share of the training photos"""
@@ -103,7 +105,7 @@ class Recipe(BaseRecipe):
         return self
 
     def unused_keys(self) -> set[str]:
-        unused = {"teacher_weight", "teacher_share"} if self.teacher == "none" else set()
+        unused = {"teacher_weight"} if self.teacher == "none" else set()
         return unused | ({"size"} if self.model == "yolov3" else set())
 
     def imgsz_at(self, epoch: int) -> int:

@@ -13,6 +13,7 @@ import torch
 import ultralytics
 from torch.nn import functional
 from tqdm import tqdm
+from ultralytics.data.dataset import YOLODataset
 from ultralytics.models.yolo.detect import DetectionTrainer, DetectionValidator
 from ultralytics.nn.tasks import DetectionModel
 from ultralytics.utils.torch_utils import init_seeds
@@ -21,8 +22,9 @@ from engines.training import folder, network
 from engines.training.base import Diverged
 from engines.training.forward import Forward, Outputs, first_join, replayed
 from engines.training.hardware import Hardware
+from engines.training.muon import Muon
 from engines.training.recipe import Recipe
-from engines.training.teacher import Teacher
+from engines.training.teacher import Teacher, TracedDataset
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +34,16 @@ GPU_SAVES_EVERY_S = 30
 
 
 def _ultralytics_settings(recipe: Recipe, hardware: Hardware, out: Path) -> dict[str, Any]:
-    same = ("imgsz", "epochs", "batch", "optimizer", "momentum", "weight_decay", "warmup_epochs", "seed")
+    same = ("imgsz", "epochs", "batch", "momentum", "weight_decay", "warmup_epochs", "seed")
     return {
         **{key: getattr(recipe, key) for key in (*same, "mosaic", "mixup", "scale")},
         "model": f"{network.layout_name(recipe)}.yaml",
         "data": str(out / "data" / "data.yaml"),
         "save_dir": str(out),
         "device": hardware.device,
+        "optimizer": "AdamW" if recipe.optimizer == "Muon" else recipe.optimizer,
         "lr0": recipe.lr,
+        "cls": recipe.class_weight,
         "cos_lr": recipe.cosine,
         "nbs": recipe.nominal_batch or recipe.batch,
         "warmup_bias_lr": 0.1 if recipe.optimizer == "SGD" else 0.0,
@@ -59,6 +63,8 @@ def turn(batch: dict[str, Any]) -> None:
     """Mirror a batch about its diagonal. With the two flips, this gives every right-angled turn."""
     batch["img"] = batch["img"].transpose(2, 3)
     batch["bboxes"] = batch["bboxes"][:, [1, 0, 3, 2]]
+    if "semantic_mask" in batch:
+        batch["semantic_mask"] = batch["semantic_mask"].transpose(1, 2)
 
 
 class Trainer(DetectionTrainer):
@@ -94,6 +100,15 @@ class Trainer(DetectionTrainer):
         splits = {name: str(self.out / "data" / "images" / name) for name in ("train", "val")}
         return {**splits, "names": self.names, "nc": len(self.names), "channels": 3}
 
+    def build_dataset(self, img_path: str, mode: str = "train", batch: int | None = None) -> YOLODataset:
+        if mode != "train" or not self.teacher:
+            return super().build_dataset(img_path, mode, batch)
+        dataset = TracedDataset(
+            img_path=img_path, imgsz=self.args.imgsz, hyp=copy(self.args), cache="ram", data=self.data
+        )
+        self.teacher.study(list(map(Path, dataset.im_files)))
+        return dataset
+
     def get_validator(self) -> DetectionValidator:
         return DetectionValidator(self.test_loader, save_dir=self.save_dir, args=copy(self.args))
 
@@ -113,7 +128,7 @@ class Trainer(DetectionTrainer):
         if self.teacher:
             like_biases = {**optimizer.param_groups[0], "param_group": "projector"}
             optimizer.add_param_group({**like_biases, "params": list(self.teacher.projector.parameters())})
-        return optimizer
+        return Muon(optimizer.param_groups) if self.recipe.optimizer == "Muon" else optimizer
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "ema": self.ema.ema, "optimizer": self.optimizer}
@@ -131,12 +146,12 @@ class Trainer(DetectionTrainer):
         # Only now, so that the moving average, which is what gets saved, was copied without these.
         self.model.criterion = self.model.init_criterion()
         self.model.loss = self._loss
-        self._forward = Forward(self.model, self.teacher, self.hardware)
-        self._run: Callable[[torch.Tensor], Outputs] = self._forward
+        forward = Forward(self.model, self.hardware)
+        self._run: Callable[[torch.Tensor], Outputs] = forward
         if self.device.type == "cuda" and self.accumulate == 1:
             side = self.recipe.imgsz
             sample = torch.rand(self.train_loader.batch_size, 3, side, side, device=self.device)
-            self._run = replayed(self._forward, sample.contiguous(memory_format=self.hardware.memory_format))
+            self._run = replayed(forward, sample.contiguous(memory_format=self.hardware.memory_format))
         ramp = self.ema.decay
         self.ema.decay = lambda updates: min(ramp(updates), self.recipe.ema)
 
@@ -166,14 +181,13 @@ class Trainer(DetectionTrainer):
 
     def _loss(self, batch: dict[str, Any]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         images = batch["img"]
-        weight = self.teacher.weight_at(self.epoch) if self.teacher else 0
-        if not weight:
-            self._forward.teacher = None
-        boxes, scores, lesson, *levels = self._run(images)
+        boxes, scores, features, *levels = self._run(images)
         losses, parts = self.model.criterion({"boxes": boxes, "scores": scores, "feats": levels}, batch)
-        if not weight:
+        if not self.teacher:
             return losses, parts
-        return losses.sum() + weight * len(images) * lesson, {**parts, "teacher_loss": lesson.detach()}
+        lesson = self.teacher.disagreement(batch["semantic_mask"], features)
+        weight = self.teacher.weight_at(self.epoch) * len(images)
+        return losses.sum() + weight * lesson, {**parts, "teacher_loss": lesson.detach()}
 
     def _on_train_batch_end(self) -> None:
         self._bar.update()

@@ -3,18 +3,20 @@ model: yolov8
 size: n
 p2: true
 cafm: true
-imgsz: 320
-start_imgsz: 224
-epochs: 300
+imgsz: 256
+start_imgsz: 128
+epochs: 44
 batch: 16
-optimizer: AdamW
-lr: 0.002
+optimizer: Muon
+lr: 0.008
 weight_decay: 0.05
-cosine: true
-ema: 0.999  # The usual 0.9999 would average over a quarter of this run.
-mixup: 0.1
-close_mosaic: 20
+warmup_epochs: 1
+class_weight: 1.5
+close_mosaic: 5
 any_way_up: true
+balance: true
 teacher: vit_small_patch14_dinov2.lvd142m  # 88 MB, Apache-2.0
+teacher_weight: 32
+background_share: 0.1
 fitness: map50
-validate_every: 10
+validate_every: 4

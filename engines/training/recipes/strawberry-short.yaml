@@ -1,17 +1,20 @@
-# One short schedule for the four arms of the ablation (--no-p2, --no-cafm), with no teacher to blur them.
+# One short schedule for the four arms of the ablation (--no-p2, --no-cafm).
 model: yolov8
 size: n
 p2: true
 cafm: true
 weights: none
-imgsz: 320
-epochs: 40
+imgsz: 160
+epochs: 5
 batch: 16
-optimizer: AdamW
-lr: 0.002
+optimizer: Muon
+lr: 0.008
 weight_decay: 0.05
-cosine: true
-close_mosaic: 5
+warmup_epochs: 0.5
+class_weight: 1.5
+close_mosaic: 1
 any_way_up: true
+teacher: vit_small_patch14_dinov2.lvd142m
+teacher_weight: 32
 fitness: map50
 validate_every: 5

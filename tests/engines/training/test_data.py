@@ -1,8 +1,12 @@
+from collections import Counter
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
 
 from calibration.boxes import iou
+from calibration.dataset import Sample
 from calibration.errors import LeafscoutError
 from calibration.images import read_image
 from calibration.reader import read_dataset
@@ -80,3 +84,12 @@ def test_leaf_boxes_agree_with_peoples(shared):
     samples = read_dataset(shared / "data" / "tomato-voc").samples
     overlaps = np.array([iou(leaf_box(read_image(sample.image)), sample.xyxy).max() for sample in samples])
     assert (overlaps >= 0.5).mean() > 0.95
+
+
+def test_rare_classes_are_repeated_by_the_root_of_their_rarity():
+    def samples(count, *class_ids):
+        return [Sample(Path(f"{class_ids}"), np.zeros((len(class_ids), 4)), np.array(class_ids))] * count
+
+    given = samples(35, 0, 0) + samples(9, 1) + samples(1, 0, 2) + samples(2)
+    times = Counter(sample.image.name for sample in data.balanced(given))
+    assert times == {"(0, 0)": 35, "(1,)": 18, "(0, 2)": 6, "()": 2}

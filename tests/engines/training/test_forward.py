@@ -21,10 +21,10 @@ def test_a_replayed_step_gives_the_plain_steps_gradients():
     plain, graphed = (cafm_yolov8("n", 3).cuda().train() for _ in range(2))
     graphed.load_state_dict(plain.state_dict())
     hardware = Hardware("0", 1, bfloat16=False, channels_last=False)
-    run = replayed(Forward(graphed, None, hardware), torch.rand(4, 3, 128, 128, device="cuda"))
+    run = replayed(Forward(graphed, hardware), torch.rand(4, 3, 128, 128, device="cuda"))
     torch.testing.assert_close(graphed.state_dict(), plain.state_dict())
 
-    reference = Forward(plain, None, hardware)
+    reference = Forward(plain, hardware)
     for batch in (4, 3, 4):
         images = torch.rand(batch, 3, 128, 128, device="cuda")
         wanted = gradients(reference, plain, images)

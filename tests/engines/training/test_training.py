@@ -16,7 +16,6 @@ from engines.training.data import read_backgrounds
 from engines.training.folder import best_epoch
 from engines.training.hardware import choose_hardware
 from engines.training.run import train
-from engines.training.teacher import Teacher
 from engines.training.trainer import turn
 from tests.conftest import LEAFSCOUT
 from tests.engines.training.conftest import COLOURS, TINY, tiny_recipe
@@ -118,19 +117,12 @@ def test_yolo11_trains_in_bfloat16_and_saves_its_average(ovals, healthy, tmp_pat
     torch.testing.assert_close(saved, average, rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "vit_tiny_patch16_224"])
-def test_the_teacher_teaches_its_share_of_a_batch_and_then_leaves(name, untrained_teachers):
-    teacher = Teacher(tiny_recipe(teacher=name, epochs=100), 8, torch.device("cpu"))
-    features = torch.randn(8, 8, 6, 6, requires_grad=True)
-    teacher.disagreement(torch.rand(8, 3, 96, 96), features).backward()
-    assert features.grad.flatten(1).any(1).tolist() == [True] * 2 + [False] * 6
-    assert teacher.weight_at(0) > teacher.weight_at(50) > teacher.weight_at(85) == 0
-
-
 def test_boxes_turn_with_their_image():
     batch = {"img": torch.zeros(1, 1, 10, 10), "bboxes": torch.tensor([[0.2, 0.7, 0.2, 0.4]])}
     batch["img"][..., 5:9, 1:3] = 1
+    batch["semantic_mask"] = batch["img"][:, 0].clone()
     turn(batch)
+    assert torch.equal(batch["semantic_mask"], batch["img"][:, 0])
     x, y, width, height = (batch["bboxes"][0] * 10).round().int().tolist()
     assert batch["img"][..., y - height // 2 : y + height // 2, x - width // 2 : x + width // 2].sum() == 8
 

@@ -95,6 +95,7 @@ def test_tune_keeps_to_validation_and_to_a_folder_of_its_own(run, folders, tmp_p
 
 def test_compare_takes_an_older_yolo(run, ovals, tmp_path):
     settings = ("model=yolov5", "p2=no", "cafm=no", "imgsz=64", "epochs=1", "batch=4", "optimizer=RAdam")
+    settings += ("teacher=none",)
     command = ["compare", "strawberry-short", *(f"--set={it}" for it in settings), "--seeds", "0"]
     report = run(*command, "--data", ovals, "--out", tmp_path / "out", "--precision", "fp16", "--threads", 1)
     (entry,) = report["entries"]
