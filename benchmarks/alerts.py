@@ -1,6 +1,7 @@
 """From a finding's confirmation to its alert at a subscriber, in the daemon, while it watches a row go by.
 
-The time includes the flush to disk. The camera, the broker and the subscriber share the daemon's cores.
+The time includes the flush, so set TMPDIR to a folder on the disk that the daemon will use. The camera, the
+broker and the subscriber share the daemon's cores.
 """
 
 import argparse

@@ -1,15 +1,10 @@
-"""Alert latency, recovery time and memory of the uplink, against Mosquitto on loopback.
-
-Prints one line of JSON for each. Set TMPDIR to a folder on the disk that the daemon will use: its flush
-time is part of the latency.
-"""
+"""Recovery time and memory of the uplink, against Mosquitto on loopback. Prints a line of JSON for each."""
 
 import argparse
 import json
 import logging
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.broker import Mosquitto, Proxy, Subscriber, wait_for
+from benchmarks.broker import Mosquitto, Proxy, wait_for
 from benchmarks.chaos import draft
 from edge.mqtt import link
 from edge.mqtt.settings import MqttSettings, OutboxSettings
@@ -40,30 +35,6 @@ def _uplink(url: str, folder: Path) -> Uplink:
 
 def _resident_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
-def latency(folder: Path, count: int = 1000) -> Figures:
-    """From calling `alert` to the subscriber: 30 a second, each with a 30 kB picture, after a detection."""
-    jpeg = os.urandom(30_000)
-    handed_s, call_ms = {}, []
-    with Mosquitto(folder) as broker, Subscriber(broker.port) as seen, _uplink(broker.url, folder) as uplink:
-        seen.wait("availability")
-        for frame in range(count):
-            finding = draft(frame)
-            uplink.detections(FRAME)
-            started_s = time.monotonic()
-            handed_s[uplink.alert(finding, jpeg).id] = started_s
-            call_ms.append(1000 * (time.monotonic() - started_s))
-            time.sleep(1 / 30)
-        arrived = seen.wait("alerts", count)
-    took_ms = [1000 * (each.timestamp - handed_s[json.loads(each.payload)["id"]]) for each in arrived]
-    return {
-        "alerts": count,
-        "call_p50_ms": statistics.median(call_ms),
-        "p50_ms": statistics.median(took_ms),
-        "p99_ms": statistics.quantiles(took_ms, n=100, method="inclusive")[98],
-        "max_ms": max(took_ms),
-    }
 
 
 def recovery(folder: Path, count: int = 5) -> Figures:
@@ -137,7 +108,7 @@ def reconnects(folder: Path, count: int = 200) -> Figures:
 
 
 MEASURES: dict[str, Callable[..., Figures]] = {
-    measure.__name__: measure for measure in (latency, recovery, backlog, reconnects)
+    measure.__name__: measure for measure in (recovery, backlog, reconnects)
 }
 
 
