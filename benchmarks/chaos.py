@@ -1,7 +1,7 @@
 """Send alerts through kills, broker restarts and a black-holed link, and count what a subscriber got.
 
 The device is a process of its own, running the daemon's Uplink. An alert is committed once
-`Uplink.alert` has returned. Prints one line of JSON, and exits with 1 if anything was lost.
+`Uplink.alerts` has returned. Prints one line of JSON, and exits with 1 if anything was lost.
 """
 
 import argparse
@@ -19,13 +19,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from benchmarks.broker import Mosquitto, Proxy, Subscriber, wait_for
-from edge.mqtt.messages import AlertDraft
+from edge.mqtt.messages import Alert, AlertDraft
 from edge.mqtt.outbox import FILE_NAME
 from edge.mqtt.settings import MqttSettings, OutboxSettings
 from edge.mqtt.uplink import Uplink
 
 PICTURE_EVERY = 10
 ALERTS_PER_S = 100
+TOGETHER = 2
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Outcome:
     epochs: int
     duplicates: int
     pictures_lost: int
+    pictures_never_stored: int
+    """The kill came between an alert and its picture."""
     not_kept: int
     """Committed alerts that the device no longer holds for replay."""
 
@@ -75,14 +78,26 @@ def draft(frame: int = 0, label: str = "Gray Mold") -> AlertDraft:
     )
 
 
+def send(uplink: Uplink, made: AlertDraft, jpeg: bytes | None = None) -> Alert:
+    (alert,) = uplink.alerts([made])
+    if jpeg:
+        uplink.picture(alert, jpeg)
+    return alert
+
+
 def be_the_device(url: str, state_dir: str, alerts: str, keepalive_s: str) -> None:
-    """Print each committed alert's `seq` and id; at the end, once all is sent, an empty line."""
+    """Print each committed alert's `seq` and id, and again once its picture is; at the end, an empty line."""
     settings = MqttSettings(url=url, keepalive_s=int(keepalive_s))
     with Uplink(settings, OutboxSettings(), "chaos", Path(state_dir)) as uplink:
-        for number in range(uplink.health().last_seq + 1, int(alerts) + 1):
-            alert = uplink.alert(draft(number), None if number % PICTURE_EVERY else bytes(20_000))
-            sys.stdout.write(f"{alert.seq} {alert.id}\n")
-            time.sleep(1 / ALERTS_PER_S)
+        numbers = range(uplink.health().last_seq + 1, int(alerts) + 1)
+        for start in range(0, len(numbers), TOGETHER):
+            made = uplink.alerts([draft(number) for number in numbers[start : start + TOGETHER]])
+            sys.stdout.write("".join(f"{alert.seq} {alert.id}\n" for alert in made))
+            for alert in made:
+                if not alert.seq % PICTURE_EVERY:
+                    uplink.picture(alert, bytes(20_000))
+                    sys.stdout.write(f"{alert.seq} {alert.id} picture\n")
+            time.sleep(TOGETHER / ALERTS_PER_S)
         uplink.drain(away_s=60)
         sys.stdout.write("\n")
 
@@ -90,6 +105,7 @@ def be_the_device(url: str, state_dir: str, alerts: str, keepalive_s: str) -> No
 class _Device:
     def __init__(self, *arguments: object) -> None:
         self.committed: dict[str, int] = {}
+        self.pictured: set[str] = set()
         self._seq = 0
         self._done = False
         self._command = [sys.executable, "-um", "benchmarks.chaos", "device", *map(str, arguments)]
@@ -104,6 +120,8 @@ class _Device:
         while self._seq < seq and not self._done:
             if fields := self._process.stdout.readline().split():
                 self._seq = self.committed[fields[1]] = int(fields[0])
+                if fields[2:]:
+                    self.pictured.add(fields[1])
             else:
                 self._done = True
 
@@ -135,7 +153,7 @@ def run(plan: Plan, folder: Path) -> Outcome:
             device = _Device(link.url, folder / "state", plan.alerts, plan.keepalive_s)
 
             def kill() -> None:
-                time.sleep(chance.random() / ALERTS_PER_S)  # Anywhere in the cycle, the commit included.
+                time.sleep(chance.random() * 1.2 * TOGETHER / ALERTS_PER_S)  # In the commit too.
                 device.kill()
                 device.start()
 
@@ -158,11 +176,11 @@ def run(plan: Plan, folder: Path) -> Outcome:
         seen.client.publish("leafscout/chaos/end", qos=1)
         with suppress(TimeoutError):
             seen.wait("end")
-        return _judge(plan, device.committed, seen, folder / "state" / FILE_NAME)
+        return _judge(plan, device, seen, folder / "state" / FILE_NAME)
 
 
-def _judge(plan: Plan, committed: dict[str, int], seen: Subscriber, store: Path) -> Outcome:
-    alerts = seen.json("alerts")
+def _judge(plan: Plan, device: _Device, seen: Subscriber, store: Path) -> Outcome:
+    committed, alerts = device.committed, seen.json("alerts")
     ids = {alert["id"] for alert in alerts}
     numbers = {alert["seq"] for alert in alerts}
     pictures = {message.topic.rpartition("/")[2] for message in seen.on("images")}
@@ -176,7 +194,10 @@ def _judge(plan: Plan, committed: dict[str, int], seen: Subscriber, store: Path)
         conflicts=len(set(seen.payloads("alerts"))) - len(numbers),
         epochs=len({alert["epoch"] for alert in alerts}),
         duplicates=len(alerts) - len(ids),
-        pictures_lost=len({key for key, seq in committed.items() if not seq % PICTURE_EVERY} - pictures),
+        pictures_lost=len(device.pictured - pictures),
+        pictures_never_stored=len(
+            {it["id"] for it in alerts if not it["seq"] % PICTURE_EVERY} - pictures - device.pictured
+        ),
         not_kept=len(committed.keys() - kept),
     )
 

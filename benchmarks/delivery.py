@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.broker import Mosquitto, Proxy, wait_for
-from benchmarks.chaos import draft
+from benchmarks.chaos import draft, send
 from edge.mqtt import link
 from edge.mqtt.settings import MqttSettings, OutboxSettings
 from edge.mqtt.uplink import Uplink
@@ -48,7 +48,7 @@ def recovery(folder: Path, count: int = 5) -> Figures:
             for lasting_s in [0.5, 16, *(chance.uniform(0.5, 16) for _ in range(count))][:count]:
                 wait_for(lambda: uplink.health().connected)
                 begin()
-                uplink.alert(draft())
+                send(uplink, draft())
                 time.sleep(lasting_s)
                 end()
                 returned_s = time.monotonic()
@@ -56,7 +56,7 @@ def recovery(folder: Path, count: int = 5) -> Figures:
                 took_s.append(time.monotonic() - returned_s)
             figures[f"{name}_max_s"] = max(took_s)
         proxy.black_hole()
-        uplink.alert(draft())
+        send(uplink, draft())
         closing_s = time.monotonic()
         uplink.close()
         figures["close_on_dead_link_s"] = time.monotonic() - closing_s
@@ -66,12 +66,12 @@ def recovery(folder: Path, count: int = 5) -> Figures:
 def backlog(folder: Path, count: int = 100_000) -> Figures:
     """Resident memory while the backlog builds up with the broker away, and while it is sent."""
     with Mosquitto(folder) as broker, _uplink(broker.url, folder) as uplink:
-        uplink.alert(draft())
+        send(uplink, draft())
         uplink.drain()
         broker.kill()
         before = _resident_mib()
         for frame in range(count):
-            uplink.alert(draft(frame))
+            send(uplink, draft(frame))
         held, peak = uplink.health(), _resident_mib()
         broker.start()
         wait_for(lambda: uplink.health().connected)
@@ -95,7 +95,7 @@ def reconnects(folder: Path, count: int = 200) -> Figures:
         def measure(rounds: int) -> Figures:
             for _ in range(rounds):
                 proxy.cut()
-                uplink.alert(draft(), bytes(30_000))
+                send(uplink, draft(), bytes(30_000))
                 uplink.drain()
                 uplink.detections(FRAME)
             time.sleep(0.5)

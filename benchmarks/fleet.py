@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,7 @@ from edge.fleet.messages import Watch
 from edge.fleet.remote import Remote
 from edge.fleet.signer import Signer
 from edge.mqtt.login import Login
+from edge.mqtt.messages import Alert, AlertDraft
 from edge.mqtt.settings import MqttSettings
 from edge.sources import LiveSource
 from edge.sources.source import Pictures
@@ -97,7 +99,14 @@ def view(folder: Path, broker: Mosquitto, alerts: int = 20, bytes_per_s: int = 6
         with running(daemon):
             seen.wait("alerts")
             made_s: dict[str, float] = {}
-            daemon._pipeline.on_alert = lambda alert, _: made_s.update({alert.id: time.monotonic()})
+            store = daemon._uplink.alerts
+
+            def store_and_note(drafts: Sequence[AlertDraft]) -> list[Alert]:
+                now, made = time.monotonic(), store(drafts)
+                made_s.update({alert.id: now for alert in made})
+                return made
+
+            daemon._uplink.alerts = store_and_note  # type: ignore[method-assign]
             login = Login.load(MqttSettings(url=broker.url), "fleet")
             with closing(Remote(login, "rig", Signer(key), 30)) as remote:
                 for phase in ("unwatched", "watched"):

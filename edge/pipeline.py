@@ -188,6 +188,12 @@ class Pipeline:
 
     def _alert(self, camera: Camera, lane: Lane, findings: list[Finding]) -> None:
         began_s = time.monotonic()
+        # One flush serves them all, unless an alert would wait in memory while the next is worked on.
+        slow = lane.model.adviser is not None or self._severity
+        for together in [[finding] for finding in findings] if slow else [findings]:
+            self._send(camera, lane, together, began_s)
+
+    def _send(self, camera: Camera, lane: Lane, findings: list[Finding], began_s: float) -> None:
         drafts: dict[Finding, AlertDraft] = {}
         for finding in findings:
             frame = finding.frame

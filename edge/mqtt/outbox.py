@@ -187,6 +187,8 @@ class Outbox:
             if self._disk and self._retry_s is None:
                 with self._guard():
                     self._disk.checkpoint()
+            if not any(map(self.backlog, KINDS)):  # A picture may be dropped after its alert was sent.
+                self._problems.clear("drop")
 
     def backlog(self, kind: Kind) -> int:
         with self._lock:

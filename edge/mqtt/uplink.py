@@ -63,12 +63,6 @@ class Uplink:
         self._outbox.attach(alert, jpeg)
         self._link.wake()
 
-    def alert(self, draft: AlertDraft, jpeg: bytes | None = None) -> Alert:
-        (alert,) = self.alerts([draft])
-        if jpeg:
-            self.picture(alert, jpeg)
-        return alert
-
     def detections(self, record: dict[str, Any]) -> None:
         """One frame's result, with the fields of `FrameResult`. It is dropped if it cannot go soon."""
         self._live.put({"device": self._device_id, **record})

@@ -38,6 +38,11 @@ def video(spots=3, step=10, error=None):
     return FileSource("row.mp4", frames(), 30)
 
 
+def two_spots(folder):
+    image = np.hstack([ROW.view(0)] * 2)
+    return FileSource("photo", [Frame(image, 0, time.monotonic(), 0, folder / "a.jpg")])
+
+
 def camera(step=0):
     return LiveSource("camera", partial(ROW.pictures, step))
 
@@ -139,8 +144,7 @@ def test_all_of_a_frames_alerts_arrive_before_a_picture_is_made(tmp_path, broker
         return b"%d" % finding.xyxy[0]
 
     monkeypatch.setattr(Finding, "photo", photo)
-    frames = [Frame(np.hstack([ROW.view(0)] * 2), 0, time.monotonic(), 0, tmp_path / "a.jpg")]
-    daemon, _ = spot_daemon(tmp_path, broker.url, {"left": FileSource("two", frames)})
+    daemon, _ = spot_daemon(tmp_path, broker.url, {"left": two_spots(tmp_path)})
     assert daemon.run() == 0
     pictures = {message.topic.split("/")[-1]: message.payload for message in seen.wait("images", 2)}
     assert pictures == {alert["id"]: b"%d" % alert["box"][0] for alert in seen.json("alerts")}

@@ -9,11 +9,12 @@ import pytest
 from benchmarks.daemon_rig import running, spot_daemon
 from calibration.errors import LeafscoutError
 from edge import doctor, pipeline
+from edge.adviser import Adviser
 from edge.config import load_config
 from edge.daemon import Daemon
 from edge.model import read_models
 from engines.runtime.opinion import SecondOpinion
-from tests.edge.daemon.test_daemon import camera, status_once, video
+from tests.edge.daemon.test_daemon import camera, status_once, two_spots, video
 from tests.engines.texture.leaves import colour_bundle, leaf
 
 
@@ -88,3 +89,14 @@ def test_a_models_own_opinion_wins_and_a_wrong_one_stops_the_start(tmp_path, col
     assert "colours@" in doctor._opinion(adviser)
     with pytest.raises(LeafscoutError, match="second_opinion: strawberry is a detector"):
         read_models(load_config(None, {"second_opinion": "strawberry"}, {}))
+
+
+def test_an_alert_does_not_wait_for_the_next_ones_opinion(tmp_path, broker, seen, colours, monkeypatch):
+    sent_before = []
+
+    def ask(*_):
+        sent_before.append(daemon.cameras[0].alerts)
+
+    monkeypatch.setattr(Adviser, "ask", ask)
+    daemon, _ = spot_daemon(tmp_path, broker.url, {"left": two_spots(tmp_path)}, second_opinion=colours)
+    assert (daemon.run(), sent_before) == (0, [0, 1])

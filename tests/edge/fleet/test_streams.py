@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.chaos import send
 from calibration.errors import LeafscoutError
 from edge.fleet import home_assistant, replay
 from edge.fleet.messages import LiveFrame, Replay, Watch, replay_request
@@ -38,7 +39,7 @@ def earlier_run(farm, count):
     with Uplink(
         MqttSettings(url=farm.broker.url), OutboxSettings(), "rover", farm.folder / "rover"
     ) as uplink:
-        alerts = [uplink.alert(draft, b"%d" % seq) for seq in range(1, count + 1)]
+        alerts = [send(uplink, draft, b"%d" % seq) for seq in range(1, count + 1)]
         assert uplink.drain(60) == 0
     farm.seen.wait("images", count)
     return alerts

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks import chaos
-from benchmarks.chaos import draft
+from benchmarks.chaos import draft, send
 from benchmarks.delivery import FRAME
 from edge.mqtt import connection, hangups, link, sender
 from edge.mqtt.messages import DeliveryStatus
@@ -36,7 +36,7 @@ def test_a_backlog_outlives_the_process_and_goes_out_in_order_after_the_status(r
     proxy.black_hole()
     with rig.uplink(proxy, keepalive_s=1) as uplink:
         for frame in range(100):
-            uplink.alert(draft(frame), b"jpeg")
+            send(uplink, draft(frame), b"jpeg")
     uplink = rig.uplink(proxy)
     uplink.status(DeliveryStatus(), 600)
     proxy.restore()
@@ -54,7 +54,7 @@ def test_what_the_broker_acknowledged_and_dropped_is_kept_for_replay(rig):
     with rig.subscriber(broker, topic="leafscout/+/alerts", session="station"):
         pass
     uplink = rig.uplink(broker)
-    made = [uplink.alert(draft(frame)) for frame in range(60)]
+    made = [send(uplink, draft(frame)) for frame in range(60)]
     assert uplink.drain(60) == 0
     broker.kill()
     with closing(sqlite3.connect(rig.folder / "state" / "outbox.db")) as db:
@@ -71,7 +71,7 @@ def test_a_black_hole_is_noticed_at_both_ends(rig, busy):
     seen.wait("availability")
     proxy.black_hole()
     if busy:
-        uplink.alert(draft())
+        send(uplink, draft())
     problem(uplink, "does not answer")
     assert (uplink.health().connected, uplink.health().backlog) == (False, busy)
     if not busy:
@@ -88,7 +88,7 @@ def test_closing_does_not_wait_for_a_dead_link(rig, monkeypatch):
     proxy.black_hole()
     uplink = rig.uplink(proxy, protocol="5", keepalive_s=600)
     wait_for(lambda: proxy.connections)
-    uplink.alert(draft())
+    send(uplink, draft())
     uplink.close()
     proxy.restore()
     assert rig.uplink(proxy).drain(60) == 0
@@ -101,7 +101,7 @@ def test_the_pause_between_tries_does_not_grow(rig, monkeypatch):
     proxy = rig.proxy(broker)
     broker.kill()
     uplink = rig.uplink(proxy, protocol="5")
-    uplink.alert(draft())
+    send(uplink, draft())
     wait_for(lambda: proxy.connections >= 40)
     broker.start()
     assert uplink.drain(60) == 0
@@ -120,7 +120,7 @@ def test_a_backlog_stays_within_the_window(rig, monkeypatch, allowed, most):
     broker.kill()
     uplink = rig.uplink(broker)
     for frame in range(200):
-        uplink.alert(draft(frame))
+        send(uplink, draft(frame))
     broker.start()
     assert uplink.drain(60) == 0
     assert 1 < max(rooms) <= most
@@ -137,7 +137,7 @@ def test_a_denied_topic_blocks_nothing_and_goes_out_once_allowed(rig, denied, al
     broker = rig.broker(acl(rig, "availability", "status", f"{allowed}/#"))
     seen, uplink = rig.subscriber(broker), rig.uplink(broker)
     for frame in range(30):
-        uplink.alert(draft(frame), b"jpeg")
+        send(uplink, draft(frame), b"jpeg")
     assert f"leafscout/rover/{denied}" in problem(uplink, "write leafscout/rover/# in its ACL")
     uplink.status(DeliveryStatus(), 600)
     seen.wait("status")
@@ -159,11 +159,11 @@ def test_a_denial_that_mqtt_3_hides_is_still_reported(rig, monkeypatch):
     monkeypatch.setattr(sender, "ECHO_S", 0.2)
     broker = rig.broker(acl(rig, "availability"))
     uplink = rig.uplink(broker, protocol="3.1.1")
-    uplink.alert(draft())
+    send(uplink, draft())
     problem(uplink, "hides a denial")
     acl(rig, "#")
     broker.reload()
-    wait_for(lambda: uplink.alert(draft()) and not uplink.health().problem)
+    wait_for(lambda: send(uplink, draft()) and not uplink.health().problem)
 
 
 @pytest.mark.parametrize(
@@ -175,9 +175,9 @@ def test_an_oversized_message_blocks_nothing_and_goes_out_once_it_fits(rig, monk
     monkeypatch.setattr(sender, "SKIPPED_RETRY_S", 3)
     broker = rig.broker(f"{limit} 2000")
     seen, uplink = rig.subscriber(broker), rig.uplink(broker, protocol=protocol)
-    uplink.alert(draft(label="x" * 3000), bytes(50_000))
+    send(uplink, draft(label="x" * 3000), bytes(50_000))
     for frame in range(30):
-        uplink.alert(draft(frame), b"jpeg")
+        send(uplink, draft(frame), b"jpeg")
     problem(uplink, "too large")
     wait_for(lambda: (uplink.health().backlog, uplink.health().picture_backlog) == (1, 1))
     wait_for(lambda: sorted(numbers(seen)) == list(range(2, 32)))
@@ -197,7 +197,7 @@ def test_an_oversized_detection_does_not_keep_the_link_down(rig):
     crowded = FRAME | {"detections": FRAME["detections"] * 100}
     wait_for(lambda: uplink.detections(crowded) or uplink.health().refused)
     assert "rover/detections" in problem(uplink, "too large")
-    uplink.alert(draft())
+    send(uplink, draft())
     assert uplink.drain(60) == 0
 
 
@@ -209,7 +209,7 @@ def test_an_exception_in_a_callback_does_not_end_delivery(rig, monkeypatch):
     original = connection.Connection._on_answer
     monkeypatch.setattr(connection.Connection, "_on_answer", fail_once)
     uplink = rig.uplink(rig.broker())
-    uplink.alert(draft())
+    send(uplink, draft())
     assert uplink.drain(60) == 0
     assert "surprise" in uplink.health().last_problem
 
@@ -219,7 +219,7 @@ def test_two_devices_with_one_id_are_diagnosed(rig, protocol):
     broker = rig.broker()
     twins = [rig.uplink(broker, state=state, protocol=protocol) for state in "ab"]
     for twin in twins:
-        twin.alert(draft())
+        send(twin, draft())
     for twin in twins:
         problem(twin, "another device also has the id 'rover'")
         assert twin.drain(60) == 0
@@ -243,9 +243,9 @@ def test_on_a_thin_link_an_alert_overtakes_pictures_and_detections_are_dropped(r
     proxy.bytes_per_s = 20_000
     uplink = rig.uplink(proxy)
     for frame in range(20):
-        uplink.alert(draft(frame), bytes(10_000))
+        send(uplink, draft(frame), bytes(10_000))
     wait_for(lambda: uplink.detections(FRAME) or seen.on("images"))
-    uplink.alert(draft())
+    send(uplink, draft())
     uplink.status(DeliveryStatus(), 600)
     ahead = 20 - uplink.health().picture_backlog + 1
     seen.wait("alerts", 21)
@@ -267,7 +267,7 @@ def test_detections_do_not_pile_up_in_front_of_an_alert(rig):
     frames = iter(range(10**6))
     wait_for(lambda: uplink.detections(FRAME | {"frame": next(frames)}) or len(seen.on("detections")) > 45)
     offered = next(frames)
-    uplink.alert(draft())
+    send(uplink, draft())
     seen.wait("alerts")
     assert len(seen.on("detections")) < 0.75 * offered
 
@@ -277,7 +277,7 @@ def test_a_picture_that_takes_longer_than_the_keepalive_still_arrives(rig):
     seen, proxy = rig.subscriber(broker), rig.proxy(broker)
     proxy.bytes_per_s = 20_000
     uplink = rig.uplink(proxy, keepalive_s=1)
-    uplink.alert(draft(), bytes(30_000))
+    send(uplink, draft(), bytes(30_000))
     assert uplink.drain(60) == 0
     assert uplink.health().picture_backlog == 0
     assert len(seen.wait("images")[0].payload) == 30_000

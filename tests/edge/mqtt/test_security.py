@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.chaos import draft
+from benchmarks.chaos import draft, send
 from calibration.errors import LeafscoutError
 from edge.mqtt.login import Login
 from edge.mqtt.settings import MqttSettings
@@ -76,9 +76,9 @@ def test_a_device_reaches_a_dashboard_that_was_away_during_a_restart(rig, shippe
     login = {"password_file": rig.folder / "secret", "ca_file": certs / "ca.crt"}
     assert "MQTT 5" in round_trip(MqttSettings(url=tls.url, **login), "rover")
     with rig.uplink(tls, **login) as uplink:
-        uplink.alert(draft(), bytes(4 << 20))
+        send(uplink, draft(), bytes(4 << 20))
         for frame in range(1100):  # More than the default queue holds.
-            uplink.alert(draft(frame))
+            send(uplink, draft(frame))
         assert uplink.drain(60) == 0
         assert uplink.health().picture_backlog == 0
     broker.restart(signal.SIGTERM)
@@ -100,7 +100,7 @@ def test_nobody_else_can_speak_for_a_device_and_no_secret_shows(rig, shipped, ca
     with pytest.raises(LeafscoutError, match=cause) as caught:
         round_trip(MqttSettings(url=broker.url, **login), device)
     uplink = rig.uplink(broker, device, **login)
-    uplink.alert(draft())
+    send(uplink, draft())
     wait_for(lambda: cause in (uplink.health().problem or ""))
     assert uplink.health().backlog == 1
     shown = (
@@ -114,7 +114,7 @@ def test_a_device_cannot_read_another(rig, shipped):
     seen = rig.subscriber(broker, login=("rover", SECRET))
     for name in ("dashboard", "rover"):
         with rig.uplink(broker, name, password=SECRET) as uplink:
-            uplink.alert(draft())
+            send(uplink, draft())
             assert uplink.drain(60) == 0
     assert [message.topic for message in seen.wait("alerts")] == ["leafscout/rover/alerts"]
 
@@ -139,7 +139,7 @@ def test_a_client_certificate_is_a_login(rig, shipped, certs, monkeypatch):
     shutil.copy(certs / "rover.key", rig.folder / "mqtt-key")
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(rig.folder))
     uplink = rig.uplink(tls, ca_file=certs / "ca.crt", cert_file=certs / "rover.crt")
-    uplink.alert(draft())
+    send(uplink, draft())
     assert uplink.drain(60) == 0
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.chaos import draft
+from benchmarks.chaos import draft, send
 from benchmarks.delivery import FRAME
 from calibration.errors import LeafscoutError
 from edge.mqtt import connection, link, live
@@ -30,7 +30,7 @@ def test_each_topic(rig, asked, spoken):
     broker = rig.broker()
     seen = rig.subscriber(broker)
     uplink = rig.uplink(broker, "Böden <2>", protocol=asked)
-    alert = uplink.alert(draft(label='=1+1 "<b>"'), b"jpeg")
+    alert = send(uplink, draft(label='=1+1 "<b>"'), b"jpeg")
     uplink.detections(FRAME | {"camera": "left", "time": datetime(1970, 1, 1, tzinfo=timezone.utc)})
     uplink.status(DeliveryStatus(backlog=7), expiry_s=600)
     assert uplink.drain(60) == 0
@@ -85,7 +85,7 @@ def test_small_packets_are_not_held_back(rig):
 def test_drain_gives_up_on_an_absent_broker_and_can_be_stopped(rig):
     uplink = rig.uplink(SimpleNamespace(url=f"mqtt://127.0.0.1:{free_port()}"))
     for _ in range(3):
-        uplink.alert(draft())
+        send(uplink, draft())
     assert uplink.drain(away_s=0.1) == 3
     stop = threading.Event()
     stop.set()
@@ -98,7 +98,7 @@ def test_a_round_trip_leaves_the_daemon_connected(rig):
     seen, uplink = rig.subscriber(broker), rig.uplink(broker)
     seen.wait("availability")
     assert "MQTT 5, round trip" in round_trip(MqttSettings(url=broker.url, keepalive_s=30), "rover")
-    uplink.alert(draft())
+    send(uplink, draft())
     seen.wait("alerts")
     assert (uplink.health().reconnects, seen.payloads("availability")) == (0, [b"online"])
 
@@ -126,7 +126,7 @@ def test_a_broker_without_mqtt_5_and_then_one_with_it(rig, monkeypatch):
 
     def scout():
         uplink = rig.uplink(proxy)
-        uplink.alert(draft(), b"jpeg")
+        send(uplink, draft(), b"jpeg")
         assert uplink.drain(60) == 0
         assert uplink.health().protocol == "3.1.1"
         proxy.target_port = modern.port  # The old connection stays up.
