@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import yaml
+from pydantic import ValidationError
 
 from calibration.errors import LeafscoutError
 from calibration.files import write_atomically
@@ -58,11 +59,15 @@ def read_state(out: Path, recipe: BaseRecipe, data_digest: str) -> dict[str, Any
         state = read_checkpoint(path)
     except LeafscoutError as error:
         raise LeafscoutError(f"{path} is damaged, so the run cannot resume. {afresh}") from error
+    foreign = LeafscoutError(f"{path} is from another version of Leafscout. {afresh}")
     if not isinstance(state, dict) or state.get("version") != STATE_VERSION:
-        raise LeafscoutError(f"{path} is from another version of Leafscout. {afresh}")
+        raise foreign
     if (model := state["recipe"]["model"]) != recipe.model:
         raise LeafscoutError(f"{out} holds a run with model {model}, not {recipe.model}. {afresh}")
-    before = type(recipe).model_validate(state["recipe"])
+    try:
+        before = type(recipe).model_validate(state["recipe"])
+    except ValidationError as error:
+        raise foreign from error
     changed = [
         f"{key} {old}, not {getattr(recipe, key)}" for key, old in before if old != getattr(recipe, key)
     ]

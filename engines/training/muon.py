@@ -50,6 +50,7 @@ class Muon(torch.optim.AdamW):
             state.update(step=torch.zeros(()), mean=torch.zeros_like(weight))
         ahead = weight.grad.lerp(state["mean"].lerp_(weight.grad, 1 - momentum), momentum)
         rows = ahead.permute(0, 2, 3, 1)  # Channels-last weights flatten without a copy.
-        update = orthogonalise(rows.flatten(1))
+        # A head's level that met no object has no gradient, and its stale momentum would be a full step.
+        update = orthogonalise(rows.flatten(1)) * weight.grad.any()
         size = rate * ADAM_RMS * math.sqrt(max(update.shape))
         weight.mul_(1 - rate * decay).sub_(update.reshape(rows.shape).permute(0, 3, 1, 2), alpha=size)

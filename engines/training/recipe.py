@@ -80,7 +80,7 @@ class Recipe(BaseRecipe):
     teacher: str = Field("none", min_length=1)
     """a pretrained timm model whose features the backbone learns, fetched from Hugging Face; or none"""
     teacher_weight: float = Field(8, gt=0)
-    """the weight of the teacher's loss at the start; it fades to 0"""
+    """the weight of the teacher's loss at the start; it falls on a line towards 0"""
 
     background_share: Share = 0.08
     """repeat the --backgrounds until they number this share of the training photos"""

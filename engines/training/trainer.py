@@ -104,7 +104,12 @@ class Trainer(DetectionTrainer):
         if mode != "train" or not self.teacher:
             return super().build_dataset(img_path, mode, batch)
         dataset = TracedDataset(
-            img_path=img_path, imgsz=self.args.imgsz, hyp=copy(self.args), cache="ram", data=self.data
+            img_path=img_path,
+            imgsz=self.args.imgsz,
+            batch_size=batch,
+            hyp=copy(self.args),
+            cache="ram",
+            data=self.data,
         )
         self.teacher.study(list(map(Path, dataset.im_files)))
         return dataset
@@ -126,9 +131,14 @@ class Trainer(DetectionTrainer):
     def build_optimizer(self, *args: Any, **options: Any) -> torch.optim.Optimizer:
         optimizer = super().build_optimizer(*args, **options)
         if self.teacher:
-            like_biases = {**optimizer.param_groups[0], "param_group": "projector"}
-            optimizer.add_param_group({**like_biases, "params": list(self.teacher.projector.parameters())})
+            like_weights = {**optimizer.param_groups[0], "param_group": "projector"}
+            optimizer.add_param_group({**like_weights, "params": list(self.teacher.projector.parameters())})
         return Muon(optimizer.param_groups) if self.recipe.optimizer == "Muon" else optimizer
+
+    def optimizer_step(self) -> None:
+        if self.teacher:  # Ultralytics clips only the model's gradients, to this same norm.
+            torch.nn.utils.clip_grad_norm_(self.teacher.projector.parameters(), 10.0)
+        super().optimizer_step()
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "ema": self.ema.ema, "optimizer": self.optimizer}

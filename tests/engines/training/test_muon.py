@@ -24,6 +24,16 @@ def stepped(optimizer, network, layout=torch.contiguous_format):
     return network
 
 
+def test_a_layer_with_no_gradient_does_not_coast():
+    weight = nn.Parameter(torch.ones(16, 16, 1, 1))
+    optimizer, after = Muon([weight], weight_decay=0), []
+    for gradient in (torch.rand_like(weight), torch.zeros_like(weight)):
+        weight.grad = gradient
+        optimizer.step()
+        after.append(weight.detach().clone())
+    assert torch.equal(*after) and not after[0].eq(1).all()
+
+
 def test_only_channel_mixing_layers_leave_adamw_and_the_layout_changes_nothing():
     torch.manual_seed(0)
     start = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 32, 3), nn.Conv2d(32, 2, 1))

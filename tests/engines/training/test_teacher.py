@@ -59,12 +59,23 @@ def test_the_teacher_looks_at_each_photo_once(name, tmp_path, untrained_teachers
         lessons(name, [second, third], CPU)
 
 
-def test_the_lesson_leaves_out_the_padding_and_fades(ovals, untrained_teachers):
-    teacher = Teacher(tiny_recipe(teacher="test_resnet", epochs=100), 8, CPU)
-    teacher.study(sorted((ovals / "images" / "train").iterdir()))
-    origins = torch.randint(1, 8 * GRID * GRID, (2, 16, 16))
-    origins[0, :8] = 0
-    features = torch.randn(2, 8, 4, 4, requires_grad=True)
-    teacher.disagreement(origins, features).backward()
-    assert features.grad.any(3).any(1).tolist() == [[False, False, True, True], [True] * 4]
-    assert teacher.weight_at(0) > teacher.weight_at(50) > teacher.weight_at(100) == 0
+def test_the_lesson_is_each_cells_own_and_leaves_out_the_padding(tmp_path, untrained_teachers):
+    image = np.zeros((64, 64, 3), np.uint8)
+    image[8:12, 48:52] = 255
+    cv2.imwrite(str(tmp_path / "dot.png"), image)
+    teacher = Teacher(tiny_recipe(teacher="test_resnet"), COMPONENTS, CPU)
+    teacher.study([tmp_path / "dot.png"])
+    teacher.projector = torch.nn.Identity()
+    (cells,) = lessons("test_resnet", [tmp_path / "dot.png"], CPU).float()
+    assert divmod(int(cells.norm(dim=1).argmax()), GRID) == pytest.approx((2, 12), abs=1)
+
+    origins = torch.arange(1, GRID * GRID + 1).view(1, GRID, GRID)
+    features = cells.T.reshape(1, COMPONENTS, GRID, GRID)
+    origins[:, 8:] = 0
+    assert teacher.disagreement(origins, features) == pytest.approx(0, abs=1e-4)
+    assert teacher.disagreement(origins, -features) == pytest.approx(2, abs=1e-4)
+
+
+def test_the_teacher_fades():
+    teacher = Teacher(tiny_recipe(teacher_weight=8, epochs=4), 8, CPU)
+    assert [teacher.weight_at(epoch) for epoch in range(4)] == [8, 6, 4, 2]

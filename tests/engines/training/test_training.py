@@ -40,6 +40,7 @@ def contents(root):
 def test_a_killed_run_resumes_with_the_same_command(ovals, healthy, tmp_path, capsys):
     out, before = tmp_path / "run [1]", contents(ovals)
     arguments = command(ovals, out, "--backgrounds", healthy, "--epochs=4", "--no-p2", "--batch=12", "--json")
+    arguments += ["--optimizer=AdamW"]
     with subprocess.Popen([LEAFSCOUT, *arguments], stdout=subprocess.PIPE) as process:
         deadline = time.monotonic() + 600
         # In the middle of the second save or, if that slips by, just after it.
@@ -103,8 +104,9 @@ def test_a_resumed_run_ends_with_the_same_weights(ovals, tmp_path, monkeypatch, 
     assert whole["history"][-1]["teacher_loss"] < whole["history"][0]["teacher_loss"]
 
 
-def test_yolo11_trains_in_bfloat16_and_saves_its_average(ovals, healthy, tmp_path):
+def test_yolo11_trains_in_bfloat16_and_saves_its_average(ovals, healthy, tmp_path, untrained_teachers):
     recipe = tiny_recipe(model="yolo11", p2=False, cafm=False, optimizer="SGD", epochs=1, batch=8)
+    recipe = recipe.model_copy(update={"teacher": "test_resnet"})
     hardware = replace(CPU, bfloat16=True)
     computed = set()
     with torch.nn.modules.module.register_module_forward_hook(
@@ -115,6 +117,14 @@ def test_yolo11_trains_in_bfloat16_and_saves_its_average(ovals, healthy, tmp_pat
     average = read_checkpoint(tmp_path / "run" / "state.pt")["ema"]
     saved = load_checkpoint(tmp_path / "run" / "weights" / "best.pt").state_dict()
     torch.testing.assert_close(saved, average, rtol=1e-3, atol=1e-6)
+
+
+def test_a_run_with_a_key_that_is_no_more_is_refused(tmp_path):
+    state = folder.read_state(tmp_path, tiny_recipe(), "")
+    state["recipe"]["retired"] = 1
+    folder.save(tmp_path / "state.pt", state)
+    with pytest.raises(LeafscoutError, match="another version"):
+        folder.read_state(tmp_path, tiny_recipe(), "")
 
 
 def test_boxes_turn_with_their_image():
