@@ -91,7 +91,7 @@ def _peers(
         log.info("Exporting with Ultralytics, which takes minutes the first time")
         exports = {kind: export_peer(args.weights, size, photos, gpu) for kind, size in sizes.items()}
     return {
-        f"Ultralytics {kind}": Peer(exports[kind], size, bundle.manifest.conf, gpu)
+        f"Ultralytics {kind}": Peer(exports[kind], size, bundle.manifest.conf, gpu, bundle.manifest.iou)
         for kind, size in sizes.items()
     }
 

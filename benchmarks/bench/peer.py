@@ -14,6 +14,7 @@ from calibration.writer import write_yolo
 from engines import Detections
 from engines.models.checkpoint import load_checkpoint
 from engines.runtime.cache import cache_dir
+from engines.runtime.manifest import DEFAULT_IOU
 
 
 def export_peer(weights: Path, size: tuple[int, int], photos: Sequence[Path], gpu: bool) -> Path:
@@ -58,12 +59,14 @@ class Peer:
 
     precision = "peer"
 
-    def __init__(self, export: Path, size: tuple[int, int], conf: float, gpu: bool) -> None:
+    def __init__(
+        self, export: Path, size: tuple[int, int], conf: float, gpu: bool, iou: float = DEFAULT_IOU
+    ) -> None:
         from ultralytics import YOLO
 
         self.conf = conf
         self._model = YOLO(str(export), task="detect")
-        self._settings = {"imgsz": size[::-1], "device": 0 if gpu else "cpu", "verbose": False}
+        self._settings = {"imgsz": size[::-1], "iou": iou, "device": 0 if gpu else "cpu", "verbose": False}
 
     def __call__(self, frame: np.ndarray) -> Detections:
         (result,) = self._model.predict(frame, conf=self.conf, **self._settings)

@@ -33,7 +33,8 @@ def describe(model: Model, options: BuildOptions) -> Manifest:
 def _detector(model: DetectionModel, options: BuildOptions) -> dict[str, Any]:
     strides = [int(stride) for stride in model.stride]
     trained_at = int(np.max(model.args.get("imgsz") or 640))
-    return {"input_size": options.input_size(trained_at, max(32, *strides)), "strides": strides}
+    size = options.input_size(trained_at, max(32, *strides))
+    return {"input_size": size, "strides": strides, "iou": options.iou}
 
 
 def _classifier(model: Classifier, options: BuildOptions) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from calibration.errors import LeafscoutError
-from engines.runtime.manifest import MAX_INPUT_SIDE
+from engines.runtime.manifest import DEFAULT_IOU, MAX_INPUT_SIDE
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class BuildOptions:
     imgsz: int | None = None
     """The input's long side. By default, the one that the model was trained at."""
     frame: tuple[int, int] | None = None
+    iou: float = DEFAULT_IOU
     gate: bool = True
     budget_points: float = 1.0
     calibration_images: int = 128

@@ -43,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", type=_precisions, default=BuildOptions.precisions, help="default: fp16,int8")
     add("--imgsz", type=count, metavar="N", help="the input's long side; default: as the model was trained")
     add("--frame", type=_frame, metavar="WxH", help="the camera's frame, whose shape the input then takes")
+    add(
+        "--iou",
+        type=float,
+        default=BuildOptions.iou,
+        help="of two boxes of a class that overlap by more, the weaker goes; default: %(default)g",
+    )
     add("--no-gate", action="store_true", help="leave the validation split out; the bundle records it")
     add(
         "--budget",
@@ -85,6 +91,8 @@ def _target(given: str) -> Path:
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.budget <= 100:
         raise LeafscoutError(f"--budget is in points of mAP or accuracy, from 0 to 100, not {args.budget}")
+    if not 0 <= args.iou <= 1:
+        raise LeafscoutError(f"--iou is a share, from 0 to 1, not {args.iou}")
     out, weights = _target(args.out), args.weights.expanduser()
     try:
         from engines.builder.build import build
@@ -104,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
         precisions=args.precision,
         imgsz=args.imgsz,
         frame=args.frame,
+        iou=args.iou,
         gate=not args.no_gate,
         budget_points=args.budget,
         calibration_images=args.calibration_images,

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from calibration.arguments import add_data_arguments, dataset_from
+from calibration.arguments import add_data_arguments, count, dataset_from
 from calibration.classes import ClassifierScores
-from calibration.scoring import Scores
+from calibration.scoring import SMALL_SIDE, Scores
 from engines.runtime.arguments import add_model_arguments
 from engines.runtime.bundle import Bundle
 from engines.runtime.detector import Detector
@@ -18,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_data_arguments(parser)
     parser.add_argument("--split", help="train, val or test; default: val, or all of a set that is not split")
+    parser.add_argument(
+        "--small",
+        type=count,
+        default=round(100 * SMALL_SIDE),
+        metavar="PERCENT",
+        help="an object is small under this percentage of the photo's side; default: %(default)s",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON line")
 
 
@@ -25,9 +32,9 @@ def _rows(heads: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> list[str]:
     """Each row is a name, a count and its figures."""
     width = max(len(name) for name, *_ in [("class",), *rows])
     lines = [f"{'class':{width}}{''.join(f'{head:>10}' for head in heads)}"]
-    for name, count, *figures in rows:
-        shown = (f"{figure:10.3f}" if count else f"{'-':>10}" for figure in figures)
-        lines.append(f"{name:{width}}{count:10}{''.join(shown)}")
+    for name, number, *figures in rows:
+        shown = (f"{figure:10.3f}" if number else f"{'-':>10}" for figure in figures)
+        lines.append(f"{name:{width}}{number:10}{''.join(shown)}")
     return [*lines, ""]
 
 
@@ -69,7 +76,7 @@ def _table(scores: Scores | ClassifierScores) -> list[str]:
     lines += ["", "Confusion (rows are true, columns predicted)"]
     lines.append(" " * (width + 4) + "".join(f"{column:6}" for column in range(len(names))))
     for index, (name, counts) in enumerate(zip(names, scores.confusion, strict=True)):
-        lines.append(f"{index:3} {name:{width}}{''.join(f'{count:6}' for count in counts)}")
+        lines.append(f"{index:3} {name:{width}}{''.join(f'{number:6}' for number in counts)}")
     return lines
 
 
@@ -80,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     split = args.split or default_split(dataset)
     samples = dataset.split(split)
     with Detector(bundle, args.precision, backend=args.backend, conf=SCORING_CONF) as detector:
-        scores = measure(detector, samples).scores
+        scores = measure(detector, samples, args.small / 100).scores
     if args.json:
         about = {"model": bundle.model_id, "inference": detector.precision, "backend": detector.backend}
         print(json.dumps({"v": 1, **about, "task": task, "split": split, **scores.as_dict()}))

@@ -11,7 +11,7 @@ from calibration.classes import ClassifierScores, score_classes
 from calibration.dataset import UNSPLIT, Dataset, Sample
 from calibration.errors import LeafscoutError
 from calibration.images import read_ahead, read_image
-from calibration.scoring import Prediction, Scores, score
+from calibration.scoring import SMALL_SIDE, Prediction, Scores, score
 from engines.runtime.detections import Detections
 from engines.runtime.detector import Detector
 from engines.runtime.manifest import Manifest
@@ -84,21 +84,26 @@ def classify(detector: Detector, samples: Sequence[Sample]) -> tuple[np.ndarray,
     return np.array([found.probabilities for found in results]), true_ids
 
 
-def measure(detector: Detector, samples: Sequence[Sample]) -> Measurement:
+def measure(detector: Detector, samples: Sequence[Sample], small_side: float = SMALL_SIDE) -> Measurement:
     """Run and score either kind of model. Open it with a `conf` of `SCORING_CONF`."""
     manifest = detector.bundle.manifest
     if manifest.task == "detect":
-        return judge(manifest, samples, predict(detector, samples))
+        return judge(manifest, samples, predict(detector, samples), small_side)
     ids = np.arange(len(manifest.labels))
     whole = np.tile(np.array([0, 0, 1, 1], np.float32), (len(ids), 1))
     return judge(manifest, samples, [Prediction(whole, row, ids) for row in classify(detector, samples)[0]])
 
 
-def judge(manifest: Manifest, samples: Sequence[Sample], predictions: Sequence[Prediction]) -> Measurement:
+def judge(
+    manifest: Manifest,
+    samples: Sequence[Sample],
+    predictions: Sequence[Prediction],
+    small_side: float = SMALL_SIDE,
+) -> Measurement:
     """Score a measurement's predictions at the manifest's thresholds."""
     labels = manifest.labels
     thresholds = [manifest.threshold(label) for label in labels]
     if manifest.task == "detect":
-        return Measurement(predictions, score(samples, predictions, labels, thresholds))
+        return Measurement(predictions, score(samples, predictions, labels, thresholds, small_side))
     probabilities = np.array([prediction.scores for prediction in predictions])
     return Measurement(predictions, score_classes(crop_classes(samples), probabilities, labels, thresholds))

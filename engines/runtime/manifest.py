@@ -11,6 +11,7 @@ from engines.runtime.head import anchor_table
 FORMATS = {"detect": 1, "classify": 2}
 PRECISIONS = ("fp32", "fp16", "int8")
 MAX_INPUT_SIDE = 4096
+DEFAULT_IOU = 0.7
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
@@ -46,7 +47,7 @@ class Manifest(BaseModel):
     features: Features | None = None
     precisions: list[Literal["fp32", "fp16", "int8"]] = Field(min_length=1)
     conf: Share = 0.25
-    iou: Share = 0.7
+    iou: Share = DEFAULT_IOU
     thresholds: dict[str, Share] = {}
     """The score at which each label deserves an alert, from the validation curves."""
     fp32_nodes: list[str] = []

@@ -85,7 +85,7 @@ def test_use_after_close_is_an_error(frames):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-@pytest.mark.parametrize("layer", ["/model.3/conv/Conv", "/cv2.2/cv2.2.1/conv/Conv"])
+@pytest.mark.parametrize("layer", ["/model.3/conv/Conv", "/cv2.0/cv2.0.1/conv/Conv"])
 def test_a_model_with_one_broken_layer_fails_its_self_test(precision, layer):
     bundle = Bundle.load("strawberry")
     graph = onnx.load_from_string(bundle.graph(precision))

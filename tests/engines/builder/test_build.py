@@ -103,6 +103,16 @@ def test_eval_prints_a_table_without_torch(shared):
     assert all(word in shown for word in ("Gray Mold", "mAP50-95", "Fitness", "Confusion"))
 
 
+def test_the_user_says_what_a_small_object_is(shared, capsys):
+    small = []
+    for percent in ("1", "40", "100"):
+        data = str(shared / "data/strawberry-labelme")
+        assert main(["eval", "strawberry", "--data", data, "--small", percent, "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        small.append(report["small_objects"])
+    assert 0 == small[0] < small[1] < small[2] == sum(it["objects"] for it in report["classes"])
+
+
 def quick_build(weights, dataset, monkeypatch, quantiser, **options):
     """On a sixth of the validation split, with the layers in a fixed order of sensitivity."""
     monkeypatch.setattr(builder, "Quantiser", quantiser)
@@ -198,6 +208,20 @@ def test_without_the_gate_any_folder_of_photos_calibrates_whatever_its_names(unt
     assert Bundle.load(out).manifest.name == "caf?"
 
 
+def test_the_bundle_suppresses_boxes_at_the_overlap_that_it_was_built_with(untrained):
+    out, options = (
+        untrained / "m.bundle",
+        ["--no-gate", "--imgsz", "64", "--precision", "fp16", "--iou", "0.1"],
+    )
+    assert (
+        main(["build", f"{untrained}/best.pt", "--data", f"{untrained}/data", "--out", str(out), *options])
+        == 0
+    )
+    frame = read_image(untrained / "data/images/val/0.jpg")
+    with Detector(out, conf=0) as strict, Detector(out, conf=0, iou=0.7) as usual:
+        assert 0 < len(strict(frame)) < len(usual(frame))
+
+
 def test_class_folders_cannot_score_a_detector(untrained, capsys):
     for split, name in (("train", "Gray Mold"), ("val", "Leaf Spot")):
         shutil.copytree(untrained / "data/images" / split, untrained / "folders" / name)
@@ -219,6 +243,7 @@ def test_a_model_that_finds_nothing_cannot_pass_the_gate(untrained):
         (["--out", "data.yaml/m.bundle"], "cannot write in"),
         (["--out", "new/"], "is a folder"),
         (["--out", "m", "--frame", "wide"], "1920x1080"),
+        (["--out", "m", "--iou", "50"], "--iou is a share"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
