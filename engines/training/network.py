@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 COCO_RELEASE = "https://github.com/ultralytics/assets/releases/download/v8.3.0"
 # Millions of parameters, and GFLOPs at 640 px.
 PAPERS = {"YOLOv8s": (11.1, 28.4), "YOLOv8s + P2 + CAFM": (12.8, 32.7)}
+# The drop in the logit from each distance to the next, for a first box that is about five cells wide.
+BOX_FALLOFF = 0.33
 
 
 def layout_name(recipe: Recipe) -> str:
@@ -28,8 +30,23 @@ def layout_name(recipe: Recipe) -> str:
 
 def build_network(recipe: Recipe, classes: int) -> DetectionModel:
     if recipe.model == "yolov8":
-        return cafm_yolov8(recipe.size, classes, p2=recipe.p2, cafm=recipe.cafm)
-    return DetectionModel({**yaml_model_load(f"{layout_name(recipe)}.yaml"), "nc": classes}, verbose=False)
+        model = cafm_yolov8(recipe.size, classes, p2=recipe.p2, cafm=recipe.cafm)
+    else:
+        model = DetectionModel(
+            {**yaml_model_load(f"{layout_name(recipe)}.yaml"), "nc": classes}, verbose=False
+        )
+    _start_with_small_boxes(model)
+    return model
+
+
+def _start_with_small_boxes(model: DetectionModel) -> None:
+    """An object trains the anchors whose boxes fit it best, and Ultralytics starts every box 15 cells wide.
+
+    In a small image, no object is ever that large at the coarse strides, so their heads would never train.
+    """
+    head = model.model[-1]
+    for branch in head.cv2:
+        branch[-1].bias.data[:] = (-BOX_FALLOFF * torch.arange(head.reg_max)).repeat(4)
 
 
 def measure(model: DetectionModel) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 import torch
 from ultralytics.nn.tasks import yaml_model_load
+from ultralytics.utils import DEFAULT_CFG
 from ultralytics.utils.downloads import GITHUB_ASSETS_NAMES
 from ultralytics.utils.torch_utils import get_flops
 
@@ -103,3 +104,19 @@ def test_older_yolos_go_by_ultralytics_names(release, model, layout, file):
     with pytest.raises(LeafscoutError, match="404"):
         network.find_start_weights(recipe)
     assert release == [f"/{file}"]
+
+
+@pytest.mark.parametrize("level", range(4))
+def test_each_head_learns_from_objects_of_its_own_size_in_a_small_image(level):
+    torch.manual_seed(0)
+    model = network.build_network(tiny_recipe(p2=True, cafm=True), 1).train()
+    model.args = DEFAULT_CFG
+    side = 5 * float(model.stride[level]) / 192
+    batch = {
+        "img": torch.rand(2, 3, 192, 192),
+        "batch_idx": torch.zeros(1),
+        "cls": torch.zeros(1, 1),
+        "bboxes": torch.tensor([[0.5, 0.5, side, side]]),
+    }
+    model.loss(batch)[0].sum().backward()
+    assert model.model[-1].cv2[level][-1].bias.grad.any()
