@@ -27,7 +27,7 @@ def _commands(step: str, args: argparse.Namespace) -> list[Command] | str:
     python: Command = [sys.executable, "-m"]
     pytest: Command = [*python, "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider"]
     if step == "tests":
-        return [[*pytest, ROOT / "tests/engines/tensorrt"]]
+        return [[*pytest, ROOT / "tests/engines/tensorrt", ROOT / "tests/engines/training/test_forward.py"]]
     if step in SANITIZERS:
         if not (sanitizer := shutil.which("compute-sanitizer")):
             return "compute-sanitizer, from the CUDA toolkit, is not on the PATH"

@@ -55,7 +55,7 @@ def _look(network: nn.Module, photo: Path, device: torch.device) -> torch.Tensor
 
 
 @torch.no_grad()
-def _study(name: str, photos: Sequence[Path], device: torch.device) -> torch.Tensor:
+def _study(name: str, photos: Sequence[Path], device: torch.device, bfloat16: bool) -> torch.Tensor:
     network = _load(name).to(device)
     log.info("The teacher is looking at %d photos, once", len(photos))
     seen = (_look(network, photo, device) for photo in tqdm(photos, "Teacher", leave=False, disable=None))
@@ -65,15 +65,18 @@ def _study(name: str, photos: Sequence[Path], device: torch.device) -> torch.Ten
     axes = torch.linalg.eigh(torch.cov(cells.T)).eigenvectors[:, -COMPONENTS:]
     # An eigenvector's sign is arbitrary, and a run that moves to another machine needs the same one.
     axes *= axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-    return torch.stack([((rows - centre) @ axes).half().cpu() for part in (first, seen) for rows in part])
+    # Only now, so that the axes never depend on the processor's formats.
+    with torch.autocast(device.type, torch.bfloat16, bfloat16):
+        kept = [((rows - centre) @ axes).half().cpu() for part in (first, seen) for rows in part]
+    return torch.stack(kept)
 
 
-def lessons(name: str, photos: Sequence[Path], device: torch.device) -> torch.Tensor:
+def lessons(name: str, photos: Sequence[Path], device: torch.device, bfloat16: bool = False) -> torch.Tensor:
     """The teacher's features, by photo, cell and component."""
     keys = [hashlib.sha256(photo.read_bytes()).hexdigest() for photo in photos]
     distinct = dict(sorted(zip(keys, photos, strict=True)))
     entry = CacheEntry("lessons", name, str((GRID, COMPONENTS, FITTED_ON)), *distinct)
-    stored = entry.get(lambda: _study(name, list(distinct.values()), device).numpy().tobytes())
+    stored = entry.get(lambda: _study(name, list(distinct.values()), device, bfloat16).numpy().tobytes())
     features = np.frombuffer(stored, np.float16).reshape(len(distinct), GRID * GRID, COMPONENTS)
     place = {key: row for row, key in enumerate(distinct)}
     return torch.from_numpy(features[[place[key] for key in keys]])

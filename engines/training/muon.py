@@ -1,9 +1,10 @@
 """Muon: momentum whose update to each layer is made orthogonal, so that its weak directions learn too.
 
-PyTorch's takes no convolutions. Its and Ultralytics' compute in bfloat16, which most CPUs only emulate.
+PyTorch's takes no convolutions. Its and Ultralytics' always use bfloat16, which most CPUs only emulate.
 """
 
 import math
+from typing import Any
 
 import torch
 
@@ -34,6 +35,10 @@ def _mixes_channels(weight: torch.Tensor) -> bool:
 class Muon(torch.optim.AdamW):
     """Muon for the convolutions that mix channels, and AdamW for every other parameter."""
 
+    def __init__(self, parameters: Any, bfloat16: bool = False, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        self._format = torch.bfloat16 if bfloat16 else torch.float32
+
     @torch.no_grad()
     def step(self) -> None:
         for group in self.param_groups:
@@ -51,6 +56,6 @@ class Muon(torch.optim.AdamW):
         ahead = weight.grad.lerp(state["mean"].lerp_(weight.grad, 1 - momentum), momentum)
         rows = ahead.permute(0, 2, 3, 1)  # Channels-last weights flatten without a copy.
         # A head's level that met no object has no gradient, and its stale momentum would be a full step.
-        update = orthogonalise(rows.flatten(1)) * weight.grad.any()
+        update = orthogonalise(rows.flatten(1).to(self._format)) * weight.grad.any()
         size = rate * ADAM_RMS * math.sqrt(max(update.shape))
         weight.mul_(1 - rate * decay).sub_(update.reshape(rows.shape).permute(0, 3, 1, 2), alpha=size)

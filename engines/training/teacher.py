@@ -67,8 +67,8 @@ class Teacher:
             nn.Conv2d(student_channels, 256, 1), nn.SiLU(), nn.Conv2d(256, COMPONENTS, 1)
         ).to(device)
 
-    def study(self, photos: Sequence[Path]) -> None:
-        cells = lessons(self.recipe.teacher, photos, self.device).flatten(0, 1)
+    def study(self, photos: Sequence[Path], bfloat16: bool = False) -> None:
+        cells = lessons(self.recipe.teacher, photos, self.device, bfloat16).flatten(0, 1)
         self.lessons = functional.pad(cells, (0, 0, 1, 0)).to(self.device)  # Padding gets a row of zeros.
 
     def weight_at(self, epoch: int) -> float:

@@ -111,7 +111,7 @@ class Trainer(DetectionTrainer):
             cache="ram",
             data=self.data,
         )
-        self.teacher.study(list(map(Path, dataset.im_files)))
+        self.teacher.study(list(map(Path, dataset.im_files)), self.hardware.bfloat16)
         return dataset
 
     def get_validator(self) -> DetectionValidator:
@@ -133,7 +133,9 @@ class Trainer(DetectionTrainer):
         if self.teacher:
             like_weights = {**optimizer.param_groups[0], "param_group": "projector"}
             optimizer.add_param_group({**like_weights, "params": list(self.teacher.projector.parameters())})
-        return Muon(optimizer.param_groups) if self.recipe.optimizer == "Muon" else optimizer
+        if self.recipe.optimizer == "Muon":
+            return Muon(optimizer.param_groups, self.hardware.bfloat16)
+        return optimizer
 
     def optimizer_step(self) -> None:
         if self.teacher:  # Ultralytics clips only the model's gradients, to this same norm.

@@ -1,4 +1,5 @@
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -44,3 +45,14 @@ def test_only_channel_mixing_layers_leave_adamw_and_the_layout_changes_nothing()
     )
     gradient_sign = (start[1].weight - adam["1.weight"]).sign()
     assert ((start[1].weight - muon["1.weight"]) * gradient_sign).sum() > 0
+
+
+def test_bfloat16_takes_nearly_the_same_step():
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 32, 3))
+    exact, rounded = (
+        (stepped(partial(Muon, bfloat16=short), start)[1].weight - start[1].weight).flatten()
+        for short in (False, True)
+    )
+    assert not torch.equal(exact, rounded)
+    assert torch.cosine_similarity(exact, rounded, dim=0) > 0.95

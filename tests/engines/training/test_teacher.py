@@ -59,6 +59,20 @@ def test_the_teacher_looks_at_each_photo_once(name, tmp_path, untrained_teachers
         lessons(name, [second, third], CPU)
 
 
+def test_bfloat16_gives_nearly_the_same_lessons(tmp_path, untrained_teachers, monkeypatch):
+    monkeypatch.setattr("engines.training.lessons.FITTED_ON", 2)
+    photos = [tmp_path / f"{number}.png" for number in range(4)]
+    for number, path in enumerate(photos):
+        photo(path, number)
+    seen = []
+    for short in (False, True):
+        monkeypatch.setenv("LEAFSCOUT_CACHE_DIR", str(tmp_path / str(short)))
+        torch.manual_seed(0)
+        seen.append(lessons("test_resnet", photos, CPU, short).float().flatten(1))
+    assert not torch.equal(*seen)
+    assert torch.cosine_similarity(*seen).min() > 0.99
+
+
 def test_the_lesson_is_each_cells_own_and_leaves_out_the_padding(tmp_path, untrained_teachers):
     image = np.zeros((64, 64, 3), np.uint8)
     image[8:12, 48:52] = 255
