@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--iou",
         type=float,
         default=BuildOptions.iou,
-        help="of two boxes of a class that overlap by more, the weaker goes; default: %(default)g",
+        help="a detector drops the weaker of two boxes of a class that overlap by more; default: %(default)g",
     )
     add("--no-gate", action="store_true", help="leave the validation split out; the bundle records it")
     add(

@@ -5,8 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from calibration.arguments import add_data_arguments, count, dataset_from
+from calibration.arguments import add_data_arguments, dataset_from
 from calibration.classes import ClassifierScores
+from calibration.errors import LeafscoutError
 from calibration.scoring import SMALL_SIDE, Scores
 from engines.runtime.arguments import add_model_arguments
 from engines.runtime.bundle import Bundle
@@ -20,10 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="train, val or test; default: val, or all of a set that is not split")
     parser.add_argument(
         "--small",
-        type=count,
-        default=round(100 * SMALL_SIDE),
+        type=float,
+        default=100 * SMALL_SIDE,
         metavar="PERCENT",
-        help="an object is small under this percentage of the photo's side; default: %(default)s",
+        help="a box is small if it covers less than a square this percentage of the photo's side; "
+        "default: %(default)g",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON line")
 
@@ -81,6 +83,8 @@ def _table(scores: Scores | ClassifierScores) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not 0 < args.small <= 100:
+        raise LeafscoutError(f"--small is a percentage, above 0 and up to 100, not {args.small:g}")
     bundle = Bundle.load(args.bundle)
     task = bundle.manifest.task
     dataset = dataset_from(args, bundle.manifest.labels, task)
@@ -90,6 +94,7 @@ def run(args: argparse.Namespace) -> int:
         scores = measure(detector, samples, args.small / 100).scores
     if args.json:
         about = {"model": bundle.model_id, "inference": detector.precision, "backend": detector.backend}
+        about |= {"small_percent": args.small} if task == "detect" else {}
         print(json.dumps({"v": 1, **about, "task": task, "split": split, **scores.as_dict()}))
     else:
         cropped = task == "classify" and dataset.format != "folders"

@@ -105,12 +105,15 @@ def test_eval_prints_a_table_without_torch(shared):
 
 def test_the_user_says_what_a_small_object_is(shared, capsys):
     small = []
-    for percent in ("1", "40", "100"):
+    for percent in ("0.5", "40", "100"):
         data = str(shared / "data/strawberry-labelme")
         assert main(["eval", "strawberry", "--data", data, "--small", percent, "--json"]) == 0
         report = json.loads(capsys.readouterr().out)
+        assert report["small_percent"] == float(percent)
         small.append(report["small_objects"])
     assert 0 == small[0] < small[1] < small[2] == sum(it["objects"] for it in report["classes"])
+    assert main(["eval", "strawberry", "--data", data, "--small", "500"]) == 1
+    assert "--small is a percentage" in capsys.readouterr().err
 
 
 def quick_build(weights, dataset, monkeypatch, quantiser, **options):

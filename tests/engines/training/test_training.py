@@ -119,6 +119,18 @@ def test_yolo11_trains_in_bfloat16_and_saves_its_average(ovals, healthy, tmp_pat
     torch.testing.assert_close(saved, average, rtol=1e-3, atol=1e-6)
 
 
+def test_the_recipes_optimizer_class_weight_and_balance_reach_the_run(ovals, tmp_path):
+    for number in (1, 3, 5):  # This leaves one photo of the second class to four of the first.
+        (ovals / f"images/train/{number}.jpg").unlink()
+        (ovals / f"labels/train/{number}.txt").unlink()
+    recipe = tiny_recipe(p2=False, cafm=False, epochs=1, optimizer="Muon", class_weight=2.5, balance=True)
+    train(recipe, read_dataset(ovals), None, CPU, tmp_path / "run")
+    states = read_checkpoint(tmp_path / "run/state.pt")["optimizer"]["state"].values()
+    assert {"mean" in it for it in states} == {True, False}  # Muon's momentum, and AdamW's.
+    assert "cls: 2.5" in (tmp_path / "run/args.yaml").read_text().splitlines()
+    assert len(list((tmp_path / "run/data/images/train").iterdir())) == 6
+
+
 def test_a_run_with_a_key_that_is_no_more_is_refused(tmp_path):
     state = folder.read_state(tmp_path, tiny_recipe(), "")
     state["recipe"]["retired"] = 1
