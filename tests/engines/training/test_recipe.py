@@ -64,7 +64,7 @@ def test_a_bad_recipe_is_explained(tmp_path, text, message):
 
 
 def test_an_unknown_name_lists_the_recipes():
-    with pytest.raises(LeafscoutError, match="strawberry-cpu, strawberry-paper"):
+    with pytest.raises(LeafscoutError, match="strawberry-paper, strawberry-short"):
         find_recipe("strawbery")
 
 
